@@ -1,0 +1,1 @@
+"""Devices, and the code that runs on them."""

@@ -1,0 +1,99 @@
+"""The narrow interface that every kind of device implements. Nothing above it knows which is in use."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device's identity and limits, as its driver reports them. Sizes are in bytes."""
+
+    api: str  # "opencl" or "vulkan"
+    platform: str
+    name: str
+    driver: str
+    type: str  # "gpu", "cpu" or "other"
+    memory: int  # 0 where the API does not tell
+    max_buffer: int
+    max_image_texels: int  # 0 without image buffers
+    max_work_items: int
+    local_memory: int
+    compute_units: int  # 0 where the API does not tell
+    shares_host_memory: bool
+    features: tuple[str, ...]  # the optional instructions that kernels may use; --portable drops them all
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Device memory, released when the last reference to it goes."""
+
+    handle: Any
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    handle: Any
+    label: str  # for messages, such as "matvec[tiled.q4_k]"
+
+
+class Device(ABC):
+    """An in-order queue on one device. Failures of the driver are raised as DriverError.
+
+    Only `compile`, `read` and `finish` need to wait for the device, so a failure may surface in a later call.
+    """
+
+    info: DeviceInfo
+
+    @abstractmethod
+    def compile(self, source: str, entry: str, label: str) -> Kernel:
+        """Build `source` and return its kernel named `entry`."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer:
+        """New memory, with any content. Sizes and offsets are always multiples of four."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, data: NDArray[Any], offset: int = 0) -> None:
+        """Copy a contiguous array into `buffer`. The caller may change the array as soon as this returns."""
+
+    @abstractmethod
+    def launch(self, kernel: Kernel, groups: tuple[int, int], items: int, args: Sequence[Buffer | int]) -> None:
+        """Queue a grid of work-groups, each a line of `items` work-items. Integers are passed as u32."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, nbytes: int, offset: int = 0) -> NDArray[Any]:
+        """Wait for the queue, and return that range of `buffer` as a new array of bytes."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Wait for the queue."""
+
+    def image(self, buffer: Buffer) -> Buffer:
+        """A read-only image of one-channel u32 texels over `buffer`; only within `info.max_image_texels`."""
+        raise NotImplementedError
+
+    def upload(self, data: NDArray[Any]) -> Buffer:
+        """A buffer that kernels only read. It may share the array's memory, so the array must not change."""
+        buffer = self.allocate(data.nbytes)
+        self.write(buffer, data)
+        return buffer
+
+    def elapsed(self, enqueue: Callable[[], object]) -> float:
+        """Seconds that the device takes for the launches that `enqueue` makes."""
+        self.finish()
+        start = time.perf_counter()
+        enqueue()
+        self.finish()
+        return time.perf_counter() - start
+
+    def close(self) -> None:  # noqa: B027 (most devices hold nothing that outlives them)
+        """Release what the garbage collector cannot."""
