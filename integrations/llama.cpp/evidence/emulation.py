@@ -1,0 +1,86 @@
+"""Builds the patched llama.cpp for a CPU, and runs it under `emulate.cpp` as one GPU or another."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    build: str  # the folder of its backend: the Adreno kernels are a choice at build time
+    settings: tuple[tuple[str, str], ...]
+
+
+_ADRENO = (("EMULATE_DRIVER", "Compiler E031.47.18.13"), ("GGML_OPENCL_ADRENO_XMEM_GEMM", "0"))
+ADRENO_830 = Gpu("Adreno 830", "build", _ADRENO)
+ADRENO_X2 = Gpu("Adreno X2-90", "build", _ADRENO)
+INTEL = Gpu("Intel CPU", "build-intel", (("GGML_OPENCL_MM_F16_FORCE_L4", "1"),))
+
+
+@dataclass(frozen=True)
+class Run:
+    status: int
+    stdout: str
+    stderr: str
+    launches: Counter[str]
+    buffers: list[int]
+
+
+class Emulation:
+    def __init__(self, folder: Path, runtime: Path) -> None:
+        self.folder, self.runtime = folder, runtime
+        self.programs = folder / "build" / "bin"
+
+    def build(self) -> None:
+        source, intel = self.folder / "llama.cpp", self.folder / INTEL.build
+        options = ["-DGGML_BACKEND_DL=ON", "-DGGML_NATIVE=OFF"]
+        compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2"]
+        shim = ["-shared", "-fPIC", "-ldl", "-Wl,--no-as-needed", "-lOpenCL"]
+        llama = [f"-I{source}/include", f"-I{source}/ggml/include", f"-L{self.programs}"]
+        llama += [f"-Wl,-rpath,{self.programs}", "-lllama", "-lggml", "-lggml-base"]
+        commands: list[list[str | Path]] = [
+            [HERE.parent / "build.sh", self.folder, *options],
+            ["cmake", "-S", source, "-B", intel, *options, "-DGGML_OPENCL=ON", "-DGGML_OPENCL_USE_ADRENO_KERNELS=OFF"],
+            ["cmake", "--build", intel, "--target", "ggml-opencl"],
+            [*compiler, HERE / "emulate.cpp", *shim, "-o", self.folder / "emulate.so"],
+            [*compiler, HERE / "logits.cpp", *llama, "-o", self.folder / "logits"],
+        ]
+        (self.folder / "kernels").mkdir(parents=True, exist_ok=True)
+        with (self.folder / "build.log").open("w") as log:
+            for command in commands:
+                if subprocess.run(command, stdout=log, stderr=log).returncode:
+                    raise SystemExit(f"the build failed; see {log.name}")
+
+    def run(self, gpu: Gpu, command: list[str | Path], **settings: str) -> Run:
+        trace = self.folder / "trace"
+        trace.write_text("")
+        # The backend's settings and llama.cpp's arguments would change what is being compared.
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("GGML_", "LLAMA_ARG_"))}
+        emulated = {
+            "LD_PRELOAD": f"{self.folder}/emulate.so",
+            "LD_LIBRARY_PATH": f"{self.runtime}/lib",
+            "OCL_ICD_VENDORS": f"{self.runtime}/etc/OpenCL/vendors",
+            "EMULATE_DEVICE": gpu.name,
+            "EMULATE_CACHE": f"{self.folder}/kernels",
+            "EMULATE_TRACE": str(trace),
+            "GGML_OPENCL_KERNEL_CACHE_DIR": "0",
+        }
+        env = inherited | emulated | dict(gpu.settings) | settings
+        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+        events = [line.split() for line in trace.read_text().splitlines()]
+        launches = Counter(detail for event, detail in events if event == "launch")
+        buffers = [int(detail) for event, detail in events if event == "buffer"]
+        return Run(done.returncode, done.stdout, done.stderr, launches, buffers)
+
+    def load(self, gpu: Gpu, model: Path, logits: Path | None = None, layers: int = 99, **settings: str) -> Run:
+        """Loads the model, and decodes too if there is a file for the logits."""
+        backends = [self.programs / "libggml-cpu.so", self.folder / gpu.build / "bin" / "libggml-opencl.so"]
+        command: list[str | Path] = [self.folder / "logits", *backends, model, str(layers)]
+        return self.run(gpu, [*command, logits] if logits else command, **settings)

@@ -1,0 +1,91 @@
+"""Small llama models with random weights, whose matrices and expert banks go through all ten types."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from repack.formats.blocks import HALF_FIELDS, TYPES
+
+KINDS = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "mxfp4", "q4_k", "q5_k", "q6_k")
+WIDTH, HEAD_SIZE, LAYERS, EXPERTS = 512, 32, 4, 4
+WEIGHT_RMS = 0.04  # keeps the activations well inside f16
+
+
+@dataclass(frozen=True)
+class Shape:
+    head: str = "q4_k"
+    tied: bool = False
+    vocabulary: int = 32768
+    attention_rows: int = 512
+    expert_rows: int = 512
+
+
+def _random_blocks(rng: np.random.Generator, kind: str, shape: tuple[int, ...]) -> np.ndarray:
+    ggml_type = gguf.GGMLQuantizationType[kind.upper()]
+    weights, size = gguf.GGML_QUANT_SIZES[ggml_type]
+    blocks = rng.integers(0, 256, (int(np.prod(shape)) // weights, size), np.uint8)
+    fields = TYPES[kind].fields
+    if "e" in fields:
+        blocks[:, fields["e"].offset] = rng.integers(119, 122, len(blocks))
+    scales = [blocks[:, f.offset : f.offset + 2].view(np.float16) for name, f in fields.items() if name in HALF_FIELDS]
+    for scale in scales:
+        scale[:] = rng.uniform(-1, 1, scale.shape)
+    rms = np.sqrt(np.mean(gguf.dequantize(blocks[:256], ggml_type) ** 2))
+    for scale in scales:
+        scale *= WEIGHT_RMS / rms
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def write_model(path: Path, shape: Shape) -> None:
+    rng = np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(shape.vocabulary)
+    writer.add_context_length(256)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(LAYERS)
+    writer.add_feed_forward_length(shape.expert_rows)
+    writer.add_head_count(shape.attention_rows // HEAD_SIZE)
+    writer.add_key_length(HEAD_SIZE)
+    writer.add_value_length(HEAD_SIZE)
+    writer.add_expert_count(EXPERTS)
+    writer.add_expert_used_count(2)
+    writer.add_layer_norm_rms_eps(1e-5)
+
+    def add(name: str, kind: str, *dims: int) -> None:
+        if kind == "f32":
+            writer.add_tensor(f"{name}.weight", rng.normal(len(dims) == 1, WEIGHT_RMS, dims).astype(np.float32))
+        else:
+            ggml_type = gguf.GGMLQuantizationType[kind.upper()]
+            writer.add_tensor(f"{name}.weight", _random_blocks(rng, kind, dims), raw_dtype=ggml_type)
+
+    for name in ["token_embd"] if shape.tied else ["token_embd", "output"]:
+        add(name, shape.head, shape.vocabulary, WIDTH)
+    add("output_norm", "f32", WIDTH)
+    matrix_types, bank_types = itertools.cycle(KINDS), itertools.cycle(KINDS)
+    inward, up = (shape.attention_rows, WIDTH), (EXPERTS, shape.expert_rows, WIDTH)
+    layer = {
+        "attn_q": inward,
+        "attn_k": inward,
+        "attn_v": inward,
+        "attn_output": inward[::-1],
+        "ffn_gate_exps": up,
+        "ffn_up_exps": up,
+        "ffn_down_exps": (EXPERTS, WIDTH, shape.expert_rows),
+    }
+    for index in range(LAYERS):
+        add(f"blk.{index}.attn_norm", "f32", WIDTH)
+        add(f"blk.{index}.ffn_norm", "f32", WIDTH)
+        add(f"blk.{index}.ffn_gate_inp", "f32", EXPERTS, WIDTH)
+        for name, dims in layer.items():
+            types = bank_types if len(dims) == 3 else matrix_types
+            add(f"blk.{index}.{name}", "f32" if dims[-1] % 256 else next(types), *dims)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
