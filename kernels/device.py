@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -43,6 +43,18 @@ class Buffer:
 class Kernel:
     handle: Any
     label: str  # for messages, such as "matvec[tiled.q4_k]"
+
+
+class Interop(Protocol):
+    """Works with the arrays that an API's own Python package keeps on the device."""
+
+    def buffer(self, array: Any) -> Buffer:
+        """The memory of an f32 array, ordered after the work that is pending on it."""
+
+    def empty(self, shape: tuple[int, ...]) -> Any: ...
+
+    def finished_later(self, array: Any) -> None:
+        """Make later users of the array wait for what is queued now."""
 
 
 class Device(ABC):
@@ -86,6 +98,10 @@ class Device(ABC):
         buffer = self.allocate(data.nbytes)
         self.write(buffer, data)
         return buffer
+
+    def interop(self, array: Any) -> Interop | None:
+        """None, unless `array` lives on this device."""
+        return None
 
     def elapsed(self, enqueue: Callable[[], object]) -> float:
         """Seconds that the device takes for the launches that `enqueue` makes."""

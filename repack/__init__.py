@@ -1,1 +1,102 @@
+"""Rewrite a GGUF model into the layouts that GPU kernels read, and prove every weight on the device.
+
+The names in `__all__` are the public interface; docs/library.md describes it. Submodules are private. They are
+imported on first use, since NumPy, gguf and pyopencl take most of a second to load.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from repack.benchmarking import Benchmark, Timing, bench
+    from repack.converting import Conversion, convert
+    from repack.exporting import agent_source, export_kernels
+    from repack.formats.errors import (
+        DamagedError,
+        DriverError,
+        InputError,
+        NoDeviceError,
+        OutputError,
+        RepackError,
+        UsageError,
+    )
+    from repack.formats.packing import packer
+    from repack.inspecting import Inspection, PlaneSummary, TensorSummary, inspect
+    from repack.kernels.device import DeviceInfo
+    from repack.kernels.matrix import DeviceMatrix
+    from repack.model import Model, Tensor, open, pack, unpack
+    from repack.reports import Failure, Fit, TensorVerdict, Verification
+    from repack.restoring import Restoration, restore
+    from repack.runtime import Device, DeviceList, devices, open_device
+    from repack.verifying import verify
+
+_HOMES = {
+    "benchmarking": "Benchmark Timing bench",
+    "converting": "Conversion convert",
+    "exporting": "agent_source export_kernels",
+    "formats.errors": "DamagedError DriverError InputError NoDeviceError OutputError RepackError UsageError",
+    "formats.packing": "packer",
+    "inspecting": "Inspection PlaneSummary TensorSummary inspect",
+    "kernels.device": "DeviceInfo",
+    "kernels.matrix": "DeviceMatrix",
+    "model": "Model Tensor open pack unpack",
+    "reports": "Failure Fit TensorVerdict Verification",
+    "restoring": "Restoration restore",
+    "runtime": "Device DeviceList devices open_device",
+    "verifying": "verify",
+}
+
+__all__ = [
+    "Benchmark",
+    "Conversion",
+    "DamagedError",
+    "Device",
+    "DeviceInfo",
+    "DeviceList",
+    "DeviceMatrix",
+    "DriverError",
+    "Failure",
+    "Fit",
+    "InputError",
+    "Inspection",
+    "Model",
+    "NoDeviceError",
+    "OutputError",
+    "PlaneSummary",
+    "RepackError",
+    "Restoration",
+    "Tensor",
+    "TensorSummary",
+    "TensorVerdict",
+    "Timing",
+    "UsageError",
+    "Verification",
+    "agent_source",
+    "bench",
+    "convert",
+    "devices",
+    "export_kernels",
+    "inspect",
+    "open",
+    "open_device",
+    "pack",
+    "packer",
+    "restore",
+    "unpack",
+    "verify",
+]
+
+if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"repack.{module}"), name)
+        raise AttributeError(f"module 'repack' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,207 @@
+"""The commands and their arguments. Each is one call of the library, and one way to show its result."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+import repack
+from repack.cli import console, views
+
+F = TypeVar("F", bound=Callable[..., Any])
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.I)
+
+
+def _options(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, on failure too.")
+_force = click.option("--force", is_flag=True, help="Replace an existing output.")
+_portable = click.option("--portable", is_flag=True, help="Use plain dot products and buffers, to bisect a fault.")
+_link = _options(
+    click.option("--via", metavar="COMMAND", help="Reach the device through the agent that COMMAND starts."),
+    click.option(
+        "--timeout", type=float, default=120, metavar="SECONDS", help="How long a driver may be silent [120]."
+    ),
+)
+_device = _options(
+    click.option("--device", metavar="D", help="An index from `repack devices`, or a part of a name [the best GPU]."),
+    _link,
+)
+
+
+def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (match := _SIZE.fullmatch(text.strip())):
+        raise click.BadParameter(f"{text!r} is no size; write it like 12G, 512MiB or 8000000000")
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _overrides(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> list[tuple[str, str]]:
+    for text in texts:
+        if "=" not in text:
+            raise click.BadParameter(f"{text!r} is not GLOB=FAMILY, such as 'blk.*.ffn_*=moe'")
+    return [(text.rpartition("=")[0], text.rpartition("=")[2].lower()) for text in texts]
+
+
+def _version(context: click.Context, parameter: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        packer = {"c": "C extension", "numpy": "NumPy fallback"}[repack.packer()]
+        console.say([f"repack {repack.__version__} (packer: {packer})"])
+        context.exit()
+
+
+def _only_container() -> Path:
+    found = sorted(path for path in Path().iterdir() if path.name.lower().endswith((".rpk", ".rpk.zst")))
+    found = [path for path in found if not path.name.startswith("._")]  # macOS leaves these on other systems' disks
+    if not found:
+        raise repack.InputError(
+            "there is no .rpk container in this folder; name one, or make one with `repack convert`"
+        )
+    if len(found) > 1:
+        raise repack.UsageError(f"there are {len(found)} containers in this folder; name one, such as {found[0]}")
+    return found[0]
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.option("--version", is_flag=True, is_eager=True, expose_value=False, callback=_version, help="Show the version.")
+def commands() -> None:
+    """Rewrite a GGUF model into the layouts that GPU kernels read, and prove every weight on the device.
+
+    Exit codes: 0 done, 1 verification failed, 2 wrong usage, 3 bad input, 4 no usable device, 5 cannot write,
+    6 the driver failed.
+    """
+
+
+@commands.command()
+@click.argument("source", metavar="MODEL.gguf")
+@click.option("-o", "--output", metavar="OUT", help="A file or a folder [MODEL.rpk beside the source].")
+@click.option("--target", metavar="T", help="opencl, opencl-compact, vulkan or llama.cpp-adreno8 [opencl].")
+@click.option("--plan", metavar="PLAN.json", help="Follow a plan that the patched llama.cpp wrote, not a target.")
+@click.option(
+    "--layout",
+    "layouts",
+    metavar="GLOB=FAMILY",
+    multiple=True,
+    callback=_overrides,
+    help="Give the matching tensors that can take it this family: tiled, moe, trans4, noshuffle, soa, vulkan or raw.",
+)
+@click.option("--max-device-bytes", metavar="SIZE", callback=_size, help="Refuse a model that needs more, such as 12G.")
+@click.option("--compress", is_flag=True, help="Write MODEL.rpk.zst, in zstd's seekable format.")
+@_force
+@click.option("--verify", is_flag=True, help="Verify the container before it gets its name.")
+@_device
+@click.option("--dry-run", is_flag=True, help="Show the plan and the size, and write nothing.")
+@click.option("--threads", type=click.IntRange(min=1), metavar="N", help="The most workers to use [all cores].")
+@_json
+def convert(as_json: bool, **arguments: Any) -> int:
+    """Convert a GGUF model, given any of its shards, to a container."""
+    with console.progress() as progress:
+        result = repack.convert(**arguments, progress=progress)
+    console.warn([*result.warnings, *(result.verification.warnings if result.verification else ())])
+    fields = console.fields(result)
+    container = console.fields(fields.pop("container"))
+    return console.show(container | fields, views.conversion(result), as_json)
+
+
+@commands.command()
+@click.argument("path", metavar="[FILE]", required=False)
+@_device
+@click.option("--require-gpu", is_flag=True, help="Exit 4 unless kernels run on a GPU.")
+@click.option("--source", metavar="MODEL.gguf", help="Also prove that the container was made from this model.")
+@click.option("--expect", metavar="ID", help="Fail on any container but the one with this id.")
+@click.option("--tensor", "tensors", metavar="GLOB", multiple=True, help="Check only the matching tensors.")
+@click.option("--quick", is_flag=True, help="Check one tensor of each layout and shape.")
+@click.option("--checksums-only", is_flag=True, help="Check the bytes on the host, with no device.")
+@_portable
+@_json
+def verify(path: str | None, as_json: bool, **arguments: Any) -> int:
+    """Prove a container's bytes, weights and kernels on a device.
+
+    Without FILE, it takes the one container in the current folder.
+    """
+    with console.progress() as progress:
+        report = repack.verify(_only_container() if path is None else path, **arguments, progress=progress)
+    console.warn(report.warnings)
+    return console.show(console.fields(report), views.verification(report), as_json)
+
+
+@commands.command()
+@click.argument("path", metavar="FILE")
+@_json
+def inspect(path: str, as_json: bool) -> int:
+    """Describe a container, or a GGUF with the plan it would get."""
+    result = repack.inspect(path)
+    return console.show(console.fields(result), views.inspection(result), as_json)
+
+
+@commands.command()
+@click.argument("path", metavar="FILE")
+@click.option("-o", "--output", metavar="OUT", help="A file or a folder [MODEL.gguf beside the container].")
+@_force
+@_json
+def restore(as_json: bool, **arguments: Any) -> int:
+    """Rebuild the source from a container, identical to the byte."""
+    with console.progress() as progress:
+        result = repack.restore(**arguments, progress=progress)
+    return console.show(console.fields(result), views.restoration(result), as_json)
+
+
+@commands.command()
+@_link
+@_json
+def devices(as_json: bool, **arguments: Any) -> int:
+    """List the OpenCL and Vulkan devices."""
+    found = repack.devices(**arguments)
+    if not found.devices:
+        raise repack.NoDeviceError(f"there is no device: {'; or '.join(found.hints)}")
+    console.warn(found.hints)
+    listed = [{"index": index} | console.fields(info) for index, info in enumerate(found.devices)]
+    return console.show({"devices": listed, "hints": found.hints}, views.device_list(found), as_json)
+
+
+@commands.command()
+@click.argument("path", metavar="[FILE]", required=False)
+@click.option("--layout", "layouts", metavar="GLOB", multiple=True, help="Time only these layouts, such as 'moe.*'.")
+@_device
+@_portable
+@_json
+def bench(as_json: bool, **arguments: Any) -> int:
+    """Time the kernels, on a container's shapes or on standard ones."""
+    with console.progress() as progress:
+        result = repack.bench(**arguments, progress=progress)
+    return console.show(console.fields(result), views.benchmark(result), as_json)
+
+
+@commands.command()
+@click.argument("path", metavar="FILE")
+@click.option("-o", "--output", "folder", metavar="DIR", required=True, help="The folder to write to.")
+@_force
+@_json
+def kernels(as_json: bool, **arguments: Any) -> int:
+    """Write the OpenCL sources that a container needs."""
+    files = repack.export_kernels(**arguments)
+    return console.show({"files": files}, map(str, files), as_json)
+
+
+@commands.command()
+def agent() -> int:
+    """Print the C source of the agent that --via talks to."""
+    console.say(repack.agent_source().splitlines())
+    return 0
+
+
+def main(arguments: list[str] | None = None) -> None:
+    console.run(commands, arguments)

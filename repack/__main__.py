@@ -1,0 +1,3 @@
+from repack.cli.main import main
+
+main()

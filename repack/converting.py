@@ -1,0 +1,113 @@
+"""`convert`: from a GGUF to a container under its final name."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from repack import planning
+from repack.files import InputFile, StrPath
+from repack.formats.errors import DriverError, NoDeviceError, UsageError
+from repack.inspecting import Inspection, describe, inspect
+from repack.output import Draft, check_destination, output_path
+from repack.progress import Meter, Progress
+from repack.reports import Verification
+from repack.source import Source
+from repack.supervisor import DEFAULT_TIMEOUT
+
+
+@dataclass(frozen=True)
+class Conversion:
+    ok: bool  # False if the container failed verification, and was kept under another name
+    output: Path
+    output_bytes: int | None  # on disk; None for a dry run
+    container: Inspection
+    warnings: tuple[str, ...]
+    verification: Verification | None
+
+
+def convert(
+    source: StrPath,
+    output: StrPath | None = None,
+    *,
+    target: str | None = None,
+    plan: StrPath | None = None,
+    layouts: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+    max_device_bytes: int | None = None,
+    compress: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    threads: int | None = None,
+    verify: bool = False,
+    device: int | str | None = None,
+    via: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: Progress | None = None,
+) -> Conversion:
+    """Convert a GGUF model, given any of its shards. The arguments are the flags of `repack convert`.
+
+    `layouts` maps globs of tensor names to layout families.
+    """
+    overrides = list(layouts.items() if isinstance(layouts, Mapping) else layouts)
+    planning.check_choices(target, plan, overrides)
+    if not verify and (device is not None or via is not None):
+        raise UsageError("--device and --via choose where --verify runs; add --verify, or drop them")
+    model = Source(source)
+    manifest, warnings = planning.make_manifest(model, target, plan, overrides)
+    if max_device_bytes is not None:
+        planning.check_fit(model, manifest, overrides, max_device_bytes)
+    warnings += planning.growth_warnings(model, manifest, overrides)
+    head = manifest.encode(model.header)
+    final = output_path(output, Path(source).with_name(model.stem + (".rpk.zst" if compress else ".rpk")))
+    if dry_run:
+        return Conversion(True, final, None, describe(final, manifest, len(head)), tuple(warnings), None)
+
+    from repack.writing import write_container  # late: a dry run needs no NumPy
+
+    size = len(head) + manifest.data_bytes
+    check_destination([final], size * (1 + compress), force, [*model.paths, *([Path(plan)] if plan else [])])
+    with Draft(final) as plain, Draft(final) as packed:
+        write_container(model, manifest, head, plain, threads, progress)
+        draft = packed if compress else plain
+        if compress:
+            from repack import seekable
+
+            with contextlib.closing(InputFile(plain.path)) as file:
+                size = seekable.compress(file, packed, threads, Meter(progress, "compressing", size))
+        draft.sync()
+        container = inspect(draft.path)
+        report = _verify_draft(draft, device, via, timeout, progress) if verify else None
+        ok = not report or report.ok
+        if ok:
+            draft.publish(force)
+    if report:
+        report = dataclasses.replace(report, path=draft.final)
+    return Conversion(ok, draft.final, size, dataclasses.replace(container, path=draft.final), tuple(warnings), report)
+
+
+def _verify_draft(
+    draft: Draft, device: int | str | None, via: str | None, timeout: float, progress: Progress | None
+) -> Verification:
+    """A container that does not pass is evidence, so it is kept, under a name that no pipeline ships."""
+    from repack.verifying import verify
+
+    def keep(suffix: str) -> None:
+        wanted, number = draft.final, 1
+        draft.final = wanted.with_name(f"{wanted.name}.{suffix}")
+        while draft.final.exists():
+            number += 1
+            draft.final = wanted.with_name(f"{wanted.name}.{suffix}-{number}")
+        draft.publish(force=False)
+
+    try:
+        report = verify(draft.path, device=device, via=via, timeout=timeout, progress=progress)
+    except (NoDeviceError, DriverError) as error:
+        keep("unverified")
+        error.args = (f"{error}; the container is kept as {draft.final}",)
+        raise
+    if not report.ok:
+        keep("failed")
+    return report

@@ -1,0 +1,59 @@
+"""What `verify` returns. These are also the fields of its JSON."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from repack.kernels.device import DeviceInfo
+
+
+@dataclass(frozen=True)
+class Failure:
+    check: str  # "bytes", "weights" or "kernels"; with --source or --expect also "source" or "id"
+    message: str
+    kernel: str | None = None
+    # The first wrong place, as far as it is known. With a column the values are weights, without one results.
+    expert: int | None = None
+    row: int | None = None
+    column: int | None = None
+    expected: float | None = None
+    actual: float | None = None
+
+
+@dataclass(frozen=True)
+class TensorVerdict:
+    name: str
+    ok: bool
+    layout: str
+    checks: tuple[str, ...]  # those that ran
+    failures: tuple[Failure, ...]  # the first of each check
+
+
+@dataclass(frozen=True)
+class Fit:
+    device_bytes: int
+    largest_plane_bytes: int
+    fits_memory: bool | None  # None where the driver does not tell
+    fits_buffers: bool
+
+
+@dataclass(frozen=True)
+class Verification:
+    ok: bool
+    path: Path
+    id: str | None  # None if the container is too damaged to have one
+    failures: tuple[Failure, ...]  # those of the file as a whole
+    tensors: tuple[TensorVerdict, ...] = ()
+    left_out: tuple[str, ...] = ()  # the tensors that --quick or --tensor passed over
+    checks: tuple[str, ...] = ()
+    device: DeviceInfo | None = None  # None if no kernel ran
+    devices: tuple[DeviceInfo, ...] = ()  # two for a container that mixes OpenCL and Vulkan layouts
+    gpu_tested: bool = False
+    dot_product: str | None = None
+    kernels: tuple[str, ...] = ()
+    bytes_checked: int = 0
+    bytes_total: int = 0
+    weights_checked: int = 0  # on the device
+    fit: Fit | None = None
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,99 @@
+"""Devices as the library's users see them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from repack import supervisor
+from repack.formats.errors import UsageError
+from repack.kernels.device import DeviceInfo
+from repack.progress import Progress
+
+if TYPE_CHECKING:
+    from repack.kernels.matrix import DeviceMatrix
+    from repack.kernels.suite import Suite
+    from repack.model import Tensor
+
+
+@dataclass(frozen=True)
+class DeviceList:
+    devices: tuple[DeviceInfo, ...]  # a device's index here is what `device=` and --device take
+    hints: tuple[str, ...]  # what to install or register to get more
+
+
+def survey(request: tuple[str | None, float], progress: Progress | None, watch: Callable[[str], None]) -> DeviceList:
+    from repack.kernels import discovery
+
+    watch("listing the devices")
+    infos, hints = discovery.list_devices(*request)
+    return DeviceList(tuple(infos), tuple(hints))
+
+
+def devices(*, via: str | None = None, timeout: float = supervisor.DEFAULT_TIMEOUT) -> DeviceList:
+    """The devices of this machine, or those that the agent started by `via` sees."""
+    found: DeviceList = supervisor.call("repack.runtime:survey", (via, timeout), None, timeout, isolate=via is None)
+    return found
+
+
+class Device:
+    """An open device; see `open_device`. Use it, and what it loads, from one thread at a time."""
+
+    def __init__(self, suite: Suite) -> None:
+        self._suite = suite
+        self.info: DeviceInfo = suite.device.info
+
+    def load(self, tensor: Tensor) -> DeviceMatrix:
+        """Put a tensor's planes on the device: without a copy where it shares the host's memory."""
+        from repack.kernels.matrix import DeviceMatrix
+        from repack.model import flat_planes
+
+        if tensor.layout == "raw":
+            raise UsageError(f"tensor {tensor.name!r} is raw, and no kernel reads it; use its dequantize()")
+        layout, dims, planes = flat_planes(tensor.layout, tensor.shape, tensor.planes, for_kernels=True)
+        if layout.api != self.info.api:
+            raise UsageError(f"tensor {tensor.name!r} is {layout.id}; open a device with api={layout.api!r} for it")
+        matrix = DeviceMatrix(self._suite, layout, dims, planes)
+        if not self.info.shares_host_memory:
+            tensor._release()
+        return matrix
+
+    def finish(self) -> None:
+        """Wait for everything that is queued."""
+        self._suite.device.finish()
+
+    def close(self) -> None:
+        self._suite.device.close()
+
+    def __enter__(self) -> Device:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def open_device(
+    device: int | str | None = None,
+    *,
+    api: str | None = None,
+    queue: Any = None,
+    via: str | None = None,
+    portable: bool = False,
+) -> Device:
+    """Open a device by its index or a part of its name; by default the best GPU, else a CPU driver.
+
+    `api` is "opencl" or "vulkan"; by default the first that has such a device. With `queue`, an in-order
+    pyopencl.CommandQueue, everything runs on the caller's own context and queue.
+    """
+    from repack.kernels import discovery
+
+    if queue is None:
+        opened = discovery.open_device(api, device, via, supervisor.DEFAULT_TIMEOUT)
+    elif device is not None or via is not None or api not in (None, "opencl"):
+        raise UsageError("a queue has its device already; pass it without device, api or via")
+    else:
+        from repack.kernels.opencl import OpenCLDevice
+
+        opened = OpenCLDevice(queue)
+    return Device(discovery.suite_for(opened, portable))
