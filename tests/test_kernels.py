@@ -1,0 +1,133 @@
+"""Every layout through every kernel, judged by the gguf package, and then through verify."""
+
+import numpy as np
+import pytest
+from support import Borrowed, container_of, decoded, ragged_shape, verify_on, weights, write_gguf
+
+import repack
+from repack.formats.layouts import LAYOUTS
+from repack.kernels import discovery
+
+
+def load(device, path, name="t0", portable=False):
+    return repack.Device(discovery.suite_for(device, portable)).load(repack.open(path).tensors[name])
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def assert_products(matrix, bank, tokens=37, picks=2):
+    """Against f64 products of the reference weights. q8_1 activations cost about 0.5%."""
+    rng = np.random.default_rng(0)
+    routed, columns = bank.ndim == 3, bank.shape[-1]
+    ids = rng.integers(0, len(bank), (tokens, picks)) if routed else None
+    for kernel in matrix.kernels(routed):
+        for rows in {tokens, tokens * picks if routed else tokens}:
+            x = rng.standard_normal((rows, columns), np.float32)
+            if routed:
+                inputs = np.repeat(x, ids.size // rows, axis=0).astype(np.float64)
+                expected = np.stack([bank[e] @ row for e, row in zip(ids.flat, inputs, strict=True)])
+            else:
+                expected = x.astype(np.float64) @ bank.T
+            assert relative_error(matrix.multiply(x, ids, kernel=kernel), expected) < 0.01, kernel
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layout_on_the_device(layout, tmp_path, device_for):
+    shape = ragged_shape(layout)
+    path, tensors = container_of(tmp_path, layout, *dict.fromkeys([shape, shape[-2:]]))
+    device = device_for(LAYOUTS[layout].api)
+    report = verify_on(device, path)
+    assert report.ok, report
+    assert report.checks == ("bytes", "weights", "kernels")
+    assert report.weights_checked == sum(np.prod(tensor.shape) for tensor in tensors)
+    for tensor in tensors:
+        matrix, reference = load(device, path, tensor.name), decoded(tensor)
+        assert_products(matrix, reference)
+        assert {f"{kernel}[{layout}]" for kernel in matrix.kernels(reference.ndim == 3)} <= set(report.kernels)
+    seen = matrix.dequantize(np.arange(70))
+    if LAYOUTS[layout].rounds_scales:
+        assert 0 < relative_error(seen, reference) < 2**-10
+    else:
+        assert np.array_equal(seen, reference)
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape"),
+    [
+        ("tiled.q6_k", (49155, 256)),
+        ("tiled.q4_k", (1, 256)),
+        ("moe.q5_0", (1, 32)),
+        ("moe.q5_0", (65, 96)),
+        ("moe.q8_0", (2, 129, 1152)),
+        ("trans4.mxfp4", (5, 3, 2880)),
+        ("moe.q8_0", (1100, 2, 32)),  # more experts than the router takes at once
+        ("vulkan.q8_0", (2, 1, 96)),
+    ],
+)
+def test_awkward_shapes(layout, shape, tmp_path, device_for):
+    path, (tensor,) = container_of(tmp_path, layout, shape)
+    device = device_for(LAYOUTS[layout].api)
+    assert verify_on(device, path).ok
+    assert_products(load(device, path), decoded(tensor))
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape"),
+    [
+        ("tiled.q4_k", (2100, 1024)),
+        ("moe.q5_0", (2, 2100, 1024)),
+        ("moe.q5_0", (9, 300, 1024)),
+        ("vulkan.q8_0", (2, 1000, 1024)),
+    ],
+)
+def test_a_tensor_larger_than_the_largest_buffer_is_split(layout, shape, tmp_path, device_for):
+    limit = 1 << 19
+
+    class Small(Borrowed):
+        def allocate(self, nbytes):
+            assert nbytes <= limit
+            return self._device.allocate(nbytes)
+
+        def upload(self, data):
+            assert data.nbytes <= limit
+            return self._device.upload(data)
+
+    path, (tensor,) = container_of(tmp_path, layout, shape)
+    device = Small(device_for(LAYOUTS[layout].api), max_buffer=limit, memory=2 * limit)
+    report = verify_on(device, path)
+    assert report.ok and report.weights_checked == np.prod(shape)
+    assert (report.fit.fits_buffers, report.fit.fits_memory, len(report.warnings)) == (False, False, 2)
+    matrix, reference = load(device, path), decoded(tensor)
+    assert_products(matrix, reference, tokens=70)
+    rows = [shape[-2] - 1, 0, 257]
+    last = reference.reshape(-1, *shape[-2:])[-1]
+    assert np.array_equal(matrix.dequantize(rows, expert=reference.size // last.size - 1), last[rows])
+
+
+@pytest.mark.parametrize("layout", ["moe.q6_k", "vulkan.q6_k", "trans4.mxfp4"])
+def test_subnormal_and_zero_scales_survive(layout, tmp_path, device_for):
+    kind = LAYOUTS[layout].type
+    tensor = weights("t0", kind.name, (70, 512))
+    blocks = tensor.data.reshape(-1, kind.nbytes)
+    if kind.name == "mxfp4":
+        blocks[:] = 0  # as real models have them
+    else:
+        blocks[:, 209] &= 0x83
+    path = repack.convert(write_gguf(tmp_path / "m.gguf", [tensor]), layouts={"*": layout.split(".")[0]}).output
+    device = device_for(LAYOUTS[layout].api)
+    assert verify_on(device, path).ok
+    assert np.array_equal(load(device, path).dequantize(np.arange(70)) != 0, decoded(tensor) != 0)
+
+
+def test_portable_runs_plain_code_on_plain_buffers(tmp_path, device_for):
+    path, _ = container_of(tmp_path, "moe.q5_0")
+    report = verify_on(device_for("opencl"), path, portable=True)
+    assert report.ok and report.dot_product == "plain code"
+    assert not [kernel for kernel in report.kernels if "image" in kernel or "mma" in kernel]
+
+
+def test_the_unrolled_code_that_gpus_get(tmp_path, device_for):
+    path, _ = container_of(tmp_path, "tiled.q4_k")
+    assert verify_on(Borrowed(device_for("opencl"), type="gpu", compute_units=132), path).ok
