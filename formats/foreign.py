@@ -13,12 +13,12 @@ def describe_foreign(head: bytes) -> str:
         return "is empty; download it again"
     if b"GGUF".startswith(head):
         return "is truncated within its first bytes; download it again"
+    if head[8:9] == b"{" and head[4:8] == bytes(4):  # before the kinds of text, which its length can resemble
+        return f"is a safetensors file; {_CONVERT_IT}"
     if text.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the model; run `git lfs pull`"
     if text.startswith(b"<"):
         return "is an HTML or XML page, not the model; check the download's address and its login or token"
-    if head[8:9] == b"{" and head[4:8] == bytes(4):
-        return f"is a safetensors file; {_CONVERT_IT}"
     if head[3::-1] in (b"ggml", b"ggmf", b"ggjt", b"ggla", b"ggsn"):
         return "is in an old ggml format from before GGUF; download a GGUF, or use convert_llama_ggml_to_gguf.py"
     if head.startswith(b"PK\x03\x04"):
@@ -29,4 +29,7 @@ def describe_foreign(head: bytes) -> str:
         return "is JSON, such as a server's error or a manifest, not the model; check the download's address"
     if not head.strip(b"\0"):
         return "starts with zeros, as an unfinished download or conversion does; fetch or make it again"
+    line = head.decode("utf-8", "replace").strip().partition("\n")[0].strip()
+    if line and line.isascii() and line.isprintable() and b"\0" not in head:
+        return f"is text ({line[:60]!r}), not a GGUF file; check the path, or the download's address and its token"
     return f"is not a GGUF file (it starts with {head[:4].hex(' ')}); check the path"

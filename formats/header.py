@@ -95,7 +95,7 @@ class _Scanner:
     def __init__(self, read: Callable[[int, int], bytes], size: int, allowed: limits.HeaderLimits) -> None:
         self.read, self.size, self.allowed = read, size, allowed
         self.data = bytearray(read(0, min(size, 1 << 16)))
-        self.at = self.strings = 0
+        self.at = self.strings = self.key_bytes = 0
 
     def reach(self, end: int) -> None:
         if end > self.allowed.nbytes:
@@ -136,7 +136,10 @@ class _Scanner:
         self.skip(at - self.at)
 
     def entry(self) -> tuple[str, Entry]:
-        start, key = self.at, self.name("a metadata key", limits.KEY_BYTES)
+        start, key = self.at, self.name("a metadata key", self.allowed.key_bytes)
+        self.key_bytes += self.at - start - 8
+        if self.key_bytes > self.allowed.key_bytes:
+            raise _past(f"{self.key_bytes:,} bytes of metadata keys", self.allowed.key_bytes)
         if not key:
             raise InputError(f"has an empty metadata key; {_DAMAGED}")
         kind, length = self.numbers("<I")[0], None
@@ -205,7 +208,9 @@ def _check_placement(tensors: list[TensorInfo], alignment: int, room: int) -> No
         end, previous = tensor.offset + tensor.nbytes, tensor.name
     needed = max((tensor.offset + tensor.nbytes for tensor in tensors if tensor.nbytes), default=room)
     if needed > room:
-        raise InputError(f"is truncated: {needed - room} bytes are missing; fetch it again")
+        padding = -needed % alignment  # which a file may lack, so both counts can be the true one
+        padded = f" ({needed + padding - room} with its final padding)" if padding else ""
+        raise InputError(f"is truncated: {needed - room} bytes are missing{padded}; fetch it again")
 
 
 def scan(read: Callable[[int, int], bytes], size: int, allowed: limits.HeaderLimits) -> Header:

@@ -8,17 +8,18 @@ MIB = 1 << 20
 class HeaderLimits(NamedTuple):
     nbytes: int
     keys: int
+    key_bytes: int  # of all keys together
     strings: int  # in all arrays together
     tensors: int
 
 
-SOURCE = HeaderLimits(nbytes=64 * MIB, keys=16_384, strings=2_000_000, tensors=16_384)
+SOURCE = HeaderLimits(nbytes=64 * MIB, keys=16_384, key_bytes=MIB, strings=2_000_000, tensors=16_384)
 # A container has up to eight GGUF tensors, and three strings, for each tensor of its source.
-CONTAINER = HeaderLimits(nbytes=84 * MIB, keys=16_400, strings=2_050_000, tensors=8 * SOURCE.tensors + 2)
-KEY_BYTES = 65_535  # GGUF's own limit
+CONTAINER = HeaderLimits(84 * MIB, keys=16_400, key_bytes=2 * MIB, strings=2_050_000, tensors=8 * SOURCE.tensors + 2)
 NAME_BYTES = 63  # ggml's own limit
 SHARDS = 4096
 DIGESTS = 4 * MIB  # enough for about 2 TB of weights
-ZSTD_FRAMES = 2 * MIB
+ZSTD_FRAMES = MIB
 ZSTD_FRAME_BYTES = 8 * MIB
-PLAN_BYTES = 8 * MIB
+ZSTD_SMALL_FRAMES, ZSTD_SMALL_BYTES = 1024, 16_384  # each frame costs a call, however little it holds
+PLAN_BYTES = 4 * MIB

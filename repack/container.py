@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from repack.files import InputFile, Readable, StrPath, naming, read_bytes
+from repack.files import InputFile, Readable, StrPath, opening, read_bytes
 from repack.formats import header, limits, manifest
 from repack.formats.errors import DamagedError, InputError
 from repack.formats.foreign import ZSTD_MAGIC
@@ -49,7 +49,7 @@ class Container:
         self.disk = InputFile(self.path)
         self.file: Readable = self.disk
         try:
-            with naming(self.path):
+            with opening(self.path):
                 self._open()
         except BaseException:
             self.close()
@@ -74,7 +74,7 @@ class Container:
         if missing:
             raise DamagedError(f"has {-missing} bytes after its end; {REFETCH}")
 
-    def _read_digests(self) -> bytes:
+    def _read_digests(self) -> bytearray:
         last = self.header.tensors[-1] if self.header.tensors else None
         if (
             not last
@@ -82,12 +82,14 @@ class Container:
             or self.data_start > limits.CONTAINER.nbytes
         ):
             raise InputError(f"is a malformed container (it has no list of digests); {REFETCH}")
-        digests = read_bytes(self.file, self.data_start + last.offset, last.nbytes)
+        digests = bytearray(last.nbytes)
+        self.file.read_into(self.data_start + last.offset, digests)
         if digest(memoryview(digests)[:-DIGEST_BYTES]) != digests[-DIGEST_BYTES:]:
             raise DamagedError(f"its list of digests is damaged; {REFETCH}")
         state, known = xxhash.xxh3_128(), memoryview(self.header.data)[: self.data_start]
         state.update(known)
-        state.update(read_bytes(self.file, len(known), self.data_start - len(known)))
+        for offset in range(len(known), self.data_start, limits.MIB):
+            state.update(read_bytes(self.file, offset, min(limits.MIB, self.data_start - offset)))
         if state.digest() != digests[:DIGEST_BYTES]:
             raise DamagedError(f"its header is damaged; {REFETCH}")
         return digests
@@ -102,7 +104,7 @@ class Container:
         self.file.close()
 
     def recorded(self, index: int) -> bytes:
-        return self._digests[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
+        return bytes(self._digests[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES])
 
     def source_digest(self, stored: Stored) -> str:
         return digest(b"".join(self.recorded(task.first_digest) for task in stored.tasks())).hex()

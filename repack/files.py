@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
+import shlex
 import stat
 import threading
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ from typing import IO, Any, Protocol
 from repack.formats.errors import InputError, RepackError
 
 StrPath = str | os.PathLike[str]
+_PIECE_NAME = re.compile(r"(?P<whole>.+)(?P<mark>\.part(?=\d+of\d+$)|-split-(?=[a-z]{1,2}$)).+", re.I)
 
 
 class Readable(Protocol):
@@ -41,6 +44,20 @@ def naming(path: StrPath) -> Iterator[None]:
         if not str(error).startswith(f"{path}:"):
             error.args = (f"{path}: {error}",)
         raise
+
+
+@contextlib.contextmanager
+def opening(path: Path) -> Iterator[None]:
+    """As `naming`, for the first look at a file: only its name tells a piece of one from a damaged one."""
+    with naming(path):
+        try:
+            yield
+        except InputError:
+            if piece := _PIECE_NAME.fullmatch(path.name):
+                whole = shlex.quote(str(path.with_name(piece["whole"])))
+                command = f"cat {whole}{piece['mark']}* > {whole}"
+                raise InputError(f"is one piece of a file; join all of them in order: {command}") from None
+            raise
 
 
 class Positional:

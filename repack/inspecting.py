@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,10 +81,8 @@ def describe(
 
 def inspect(path: StrPath) -> Inspection:
     """Describe a container, or a GGUF with the layouts that the default target would give it."""
-    try:
-        with Container(path) as container:
-            return describe(Path(path), container.manifest, container.data_start, container.id, container.source_digest)
-    except IsGgufError:
-        source = Source(path)
+    with contextlib.suppress(IsGgufError), Container(path) as container:
+        return describe(Path(path), container.manifest, container.data_start, container.id, container.source_digest)
+    source = Source(path)
     manifest, _ = make_manifest(source, None, None, [])
     return describe(Path(path), manifest, len(manifest.encode(source.header)))

@@ -1,4 +1,8 @@
-"""zstd's seekable format: independent frames, then a skippable frame that lists their sizes."""
+"""zstd's seekable format: independent frames, then a skippable frame that lists their sizes.
+
+Some bits of a frame can change without changing what it decodes to, so no checksum of the content sees them. One more
+skippable frame, the seal, therefore holds a digest of each frame as it is stored, and of the seek table.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ import threading
 from array import array
 from typing import Any
 
+import xxhash
 import zstandard
 
 from repack.files import InputFile, Positional, read_bytes
@@ -22,7 +27,10 @@ from repack.progress import Meter
 from repack.workers import in_order, worker_count
 
 FRAME_BYTES = 2 * limits.MIB
-_SKIPPABLE_MAGIC, _SEEKABLE_MAGIC = 0x184D2A5E, 0x8F92EAB1
+_SEAL_MAGIC, _TABLE_MAGIC, _SEEKABLE_MAGIC = 0x184D2A52, 0x184D2A5E, 0x8F92EAB1
+_PAIR = struct.Struct("<II")  # starts a skippable frame, and is an entry of the table
+_RESERVED_BITS, _HAS_CHECKSUMS = 0x7C, 0x80
+_CACHE_BYTES = 12 * FRAME_BYTES
 _FOOTER = struct.Struct("<IBI")
 _LEVEL = 1  # weights hold few repeats, so the gain is the entropy coder's, which every level has
 
@@ -35,18 +43,25 @@ def compress(source: InputFile, draft: Draft, threads: int | None, meter: Meter)
         source.read_into(offset, data)
         return zstandard.ZstdCompressor(_LEVEL, write_checksum=True).compress(data), len(data)
 
-    table, end = [], 0
+    table, digests, end = [], [], 0
     draft.create(0)
     workers = worker_count(threads, 8 * FRAME_BYTES)
     with contextlib.closing(in_order(frame, range(0, source.size, FRAME_BYTES), workers)) as frames:
         for data, plain_bytes in frames:
             draft.write(end, data)
             end += len(data)
-            table.append(struct.pack("<II", len(data), plain_bytes))
+            table.append(_PAIR.pack(len(data), plain_bytes))
+            digests.append(xxhash.xxh3_64_digest(data))
             meter.advance(plain_bytes)
-    body = b"".join(table) + _FOOTER.pack(len(table), 0, _SEEKABLE_MAGIC)
-    draft.write(end, struct.pack("<II", _SKIPPABLE_MAGIC, len(body)) + body)
-    return end + 8 + len(body)
+    table.append(_PAIR.pack(8 * (len(digests) + 2), 0))  # the seal's entry
+    last = _skippable(_TABLE_MAGIC, [*table, _FOOTER.pack(len(table), 0, _SEEKABLE_MAGIC)])
+    tail = _skippable(_SEAL_MAGIC, [*digests, xxhash.xxh3_64_digest(last)]) + last
+    draft.write(end, tail)
+    return end + len(tail)
+
+
+def _skippable(magic: int, parts: list[bytes]) -> bytes:
+    return _PAIR.pack(magic, sum(map(len, parts))) + b"".join(parts)
 
 
 class SeekableFile:
@@ -58,7 +73,8 @@ class SeekableFile:
         self._packed_at = array("Q", itertools.accumulate(packed, initial=0))
         self._plain_at = array("Q", itertools.accumulate(plain, initial=0))
         self.size = self._plain_at[-1]
-        self._frame = functools.lru_cache(maxsize=12)(self._decompress)
+        self._seal = self._read_seal(packed)
+        self._frame = functools.lru_cache(_CACHE_BYTES // max(FRAME_BYTES, max(plain, default=0)))(self._decompress)
         self._spills: dict[range, Positional] = {}
         self._spilling = threading.Lock()
 
@@ -71,21 +87,36 @@ class SeekableFile:
             )
         if count > limits.ZSTD_FRAMES:
             raise InputError(f"has {count:,} zstd frames, past the limit of {limits.ZSTD_FRAMES:,}; run `zstd -d`")
-        words = 3 if flags & 0x80 else 2  # other writers may add a checksum to each entry
+        words = 3 if flags & _HAS_CHECKSUMS else 2  # other writers may add a checksum to each entry
         start = file.size - 9 - 4 * words * count - 8
         table = array("I", read_bytes(file, start, 8 + 4 * words * count) if start >= 0 else bytes(8))
         packed, plain = table[2::words], table[3::words]
-        if flags & 0x7F or list(table[:2]) != [_SKIPPABLE_MAGIC, file.size - start - 8] or sum(packed) != start:
+        if flags & _RESERVED_BITS or list(table[:2]) != [_TABLE_MAGIC, file.size - start - 8] or sum(packed) != start:
             raise InputError("has a damaged zstd seek table; fetch it again")
-        if max(packed + plain, default=0) > limits.ZSTD_FRAME_BYTES:
+        if max(plain, default=0) > limits.ZSTD_FRAME_BYTES or max(packed, default=0) > 2 * limits.ZSTD_FRAME_BYTES:
             raise InputError(f"has a zstd frame past the limit of {limits.ZSTD_FRAME_BYTES:,} bytes; run `zstd -d`")
+        if sum(size < limits.ZSTD_SMALL_BYTES for size in plain) > limits.ZSTD_SMALL_FRAMES:
+            raise InputError(f"has tiny zstd frames, past the limit of {limits.ZSTD_SMALL_FRAMES:,}; run `zstd -d`")
         return packed, plain
+
+    def _read_seal(self, packed: array[int]) -> bytes | None:
+        """None for another writer's file. Either end marks a seal, so that damage to the other cannot hide it."""
+        nbytes, table_at = 8 * (len(packed) + 1), self._packed_at[-1]
+        if not packed or packed[-1] != nbytes:
+            return None
+        seal = read_bytes(self._file, table_at - nbytes, nbytes)
+        table_digest = xxhash.xxh3_64_digest(read_bytes(self._file, table_at, self._file.size - table_at))
+        starts, ends = seal.startswith(_PAIR.pack(_SEAL_MAGIC, nbytes - 8)), seal.endswith(table_digest)
+        if starts != ends:
+            raise DamagedError("has a damaged zstd seek table; fetch it again")
+        return seal if starts else None
 
     def _decompress(self, index: int) -> bytes:
         start, expected = self._packed_at[index], self._plain_at[index + 1] - self._plain_at[index]
         packed = read_bytes(self._file, start, self._packed_at[index + 1] - start)
+        intact = not self._seal or self._seal.startswith(xxhash.xxh3_64_digest(packed), 8 * (index + 1))
         with contextlib.suppress(zstandard.ZstdError):
-            if zstandard.frame_content_size(packed) in (expected, -1):  # else a frame could ask for any memory
+            if intact and zstandard.frame_content_size(packed) in (expected, -1):  # else it could ask for any memory
                 decompressor = zstandard.ZstdDecompressor(max_window_size=limits.ZSTD_FRAME_BYTES)
                 plain = decompressor.decompress(packed, max_output_size=expected, allow_extra_data=False)
                 if len(plain) == expected:

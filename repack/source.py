@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from repack.files import InputFile, StrPath, naming, read_bytes
+from repack.files import InputFile, StrPath, opening, read_bytes
 from repack.formats import header, limits
 from repack.formats.errors import InputError
 from repack.formats.foreign import ZSTD_MAGIC
@@ -17,7 +18,6 @@ from repack.formats.header import Header
 from repack.formats.manifest import VERSION_KEY, Place, Record
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})(?P<tail>-of-(?P<count>\d{5})(\.gguf)?)", re.I | re.S)
-_PIECE_NAME = re.compile(r"\.part\d+of\d+$", re.I)
 
 
 def shard_name(stem: str, index: int, count: int) -> str:
@@ -25,17 +25,11 @@ def shard_name(stem: str, index: int, count: int) -> str:
 
 
 def _scan(path: Path) -> tuple[Header, InputFile]:
-    with contextlib.closing(InputFile(path)) as file, naming(path):
+    with contextlib.closing(InputFile(path)) as file, opening(path):
         advice = "give it to `repack verify`, or get the GGUF back with `repack restore`"
         if read_bytes(file, 0, min(4, file.size)) == ZSTD_MAGIC:
             raise InputError(f"is compressed; run `zstd -d` on a GGUF, or if it is a container, {advice}")
-        try:
-            found = header.scan(partial(read_bytes, file), file.size, limits.SOURCE)
-        except InputError:
-            if _PIECE_NAME.search(path.name):
-                whole = _PIECE_NAME.sub("", path.name)
-                raise InputError(f"is one piece of a file; join them in order: cat {whole}.part* > {whole}") from None
-            raise
+        found = header.scan(partial(read_bytes, file), file.size, limits.SOURCE)
         if VERSION_KEY in found.entries:
             raise InputError(f"is already a container; {advice}")
         return found, file
@@ -77,13 +71,13 @@ class Source:
 
     def _shard_paths(self, given: Path, found: Header) -> list[Path]:
         index, count, _ = _split_facts(found)
-        if type(count) is not int or count <= 1:
+        name = _SHARD_NAME.fullmatch(given.name)
+        if type(count) is not int or count < 1 or (count == 1 and not (name and int(name["count"]) == 1)):
             return [given]
         if count > limits.SHARDS:
             raise InputError(f"{given}: has {count:,} shards, past the limit of {limits.SHARDS:,}; merge them first")
         if type(index) is not int or not 0 <= index < count:
             raise InputError(f"{given}: is a shard without a valid split.no; fetch it again")
-        name = _SHARD_NAME.fullmatch(given.name)
         if not name or (int(name["number"]), int(name["count"])) != (index + 1, count):
             raise InputError(
                 f"{given}: is shard {index + 1} of {count} by its header, but not by its name, so it is renamed or"
@@ -91,7 +85,7 @@ class Source:
             )
         self.stem = name["stem"]
         paths = [given.with_name(f"{self.stem}-{number:05d}{name['tail']}") for number in range(1, count + 1)]
-        if missing := [path for path in paths if not path.exists()]:
+        if missing := [path for path in paths if not os.path.exists(path)]:
             raise InputError(f"{missing[0]}: this shard is missing ({len(missing)} of {count} are); fetch it")
         return paths
 
