@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any, NoReturn
 
@@ -17,7 +18,8 @@ import click
 
 import repack
 
-_BAR_WIDTH = 30
+_BAR_WIDTH, _BAR_TEXT = 30, 20
+_INTERNAL_ERROR = 70  # sysexits.h; Python's own 1 would read as a failed verification
 
 
 class _Stopped(BaseException):
@@ -87,19 +89,23 @@ def progress() -> Iterator[Callable[[str, int, int], None] | None]:
     if not sys.stderr or not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
         yield None
         return
-    drawn_at = 0.0
+    columns = os.get_terminal_size(sys.stderr.fileno()).columns if os.name == "posix" else 0
+    drawn_at, width = -math.inf, max(1, min(_BAR_WIDTH, (columns or 80) - _BAR_TEXT - 1))
+
+    def write(text: str) -> None:
+        with contextlib.suppress(OSError):  # the work outlives its terminal
+            os.write(sys.stderr.fileno(), text.encode())
 
     def draw(stage: str, done: int, total: int) -> None:
         nonlocal drawn_at
         if time.monotonic() - drawn_at > 0.1:
             drawn_at, share = time.monotonic(), done / max(1, total)
-            sys.stderr.write(f"\r{stage:<11} [{'#' * round(share * _BAR_WIDTH):-<{_BAR_WIDTH}}] {share:4.0%}")
-            sys.stderr.flush()
+            write(f"\r{stage:<11} [{'#' * round(share * width):-<{width}}] {share:4.0%}")
 
     try:
         yield draw
     finally:
-        sys.stderr.write("\r" + " " * (_BAR_WIDTH + 20) + "\r")
+        write("\r" + " " * (width + _BAR_TEXT) + "\r")
 
 
 def _fail(code: int, message: str, as_json: bool, kernel: str | None = None, log: str = "") -> int:
@@ -117,7 +123,7 @@ def run(commands: click.Group, arguments: list[str] | None) -> NoReturn:
     as_json = "--json" in arguments
     # The BLAS in NumPy would start a spinning thread for each core, and nothing here uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    stops = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    stops = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
     def stop(number: int, frame: object) -> None:
         for other in stops:
@@ -141,4 +147,9 @@ def run(commands: click.Group, arguments: list[str] | None) -> NoReturn:
         code = _fail(error.exit_code, str(error), as_json)
     except _Stopped as stopped:
         code = _fail(128 + stopped.args[0], f"stopped by {signal.Signals(stopped.args[0]).name}", as_json)
+    except Exception as error:
+        message = f"unexpected {error!r}; unless the machine ran out of something, this is a bug in repack"
+        code = _fail(_INTERNAL_ERROR, message, as_json, log=traceback.format_exc())
+    for number in stops:
+        signal.signal(number, lambda *_: None)  # the work is over, and its exit code stands
     sys.exit(code)

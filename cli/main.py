@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -46,7 +47,7 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
     if not (match := _SIZE.fullmatch(text.strip())):
         raise click.BadParameter(f"{text!r} is no size; write it like 12G, 512MiB or 8000000000")
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def _overrides(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> list[tuple[str, str]]:

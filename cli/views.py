@@ -75,6 +75,7 @@ def conversion(result: repack.Conversion) -> Iterator[str]:
     if result.output_bytes is None:
         yield from _tensors(result.container)
     yield from _summary(result.container)
+    yield from (f"note: {note}" for note in result.notes)
     if result.output_bytes is None:
         yield f"would write {result.output}: {result.container.container_bytes} bytes, uncompressed"
         return

@@ -16,7 +16,7 @@ from repack.output import Draft, check_destination, output_path
 from repack.progress import Meter, Progress
 from repack.reports import Verification
 from repack.source import Source
-from repack.supervisor import DEFAULT_TIMEOUT
+from repack.supervisor import DEFAULT_TIMEOUT, check_timeout
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class Conversion:
     output: Path
     output_bytes: int | None  # on disk; None for a dry run
     container: Inspection
-    warnings: tuple[str, ...]
+    notes: tuple[str, ...]  # about the result: that little was converted, or that the weights grew much
+    warnings: tuple[str, ...]  # about the options
     verification: Verification | None
 
 
@@ -55,15 +56,18 @@ def convert(
     planning.check_choices(target, plan, overrides)
     if not verify and (device is not None or via is not None):
         raise UsageError("--device and --via choose where --verify runs; add --verify, or drop them")
+    check_timeout(timeout)
     model = Source(source)
     manifest, warnings = planning.make_manifest(model, target, plan, overrides)
     if max_device_bytes is not None:
         planning.check_fit(model, manifest, overrides, max_device_bytes)
-    warnings += planning.growth_warnings(model, manifest, overrides)
+    notes = tuple(planning.summary_notes(model, manifest, overrides))
     head = manifest.encode(model.header)
     final = output_path(output, Path(source).with_name(model.stem + (".rpk.zst" if compress else ".rpk")))
+    if final.name.lower().endswith(".zst") and not compress:
+        warnings.append(f"{final} is named like a compressed file, and is none without --compress")
     if dry_run:
-        return Conversion(True, final, None, describe(final, manifest, len(head)), tuple(warnings), None)
+        return Conversion(True, final, None, describe(final, manifest, len(head)), notes, tuple(warnings), None)
 
     from repack.writing import write_container  # late: a dry run needs no NumPy
 
@@ -85,7 +89,8 @@ def convert(
             draft.publish(force)
     if report:
         report = dataclasses.replace(report, path=draft.final)
-    return Conversion(ok, draft.final, size, dataclasses.replace(container, path=draft.final), tuple(warnings), report)
+    container = dataclasses.replace(container, path=draft.final)
+    return Conversion(ok, draft.final, size, container, notes, tuple(warnings), report)
 
 
 def _verify_draft(
@@ -106,7 +111,7 @@ def _verify_draft(
         report = verify(draft.path, device=device, via=via, timeout=timeout, progress=progress)
     except (NoDeviceError, DriverError) as error:
         keep("unverified")
-        error.args = (f"{error}; the container is kept as {draft.final}",)
+        error.args = (f"{str(error).removeprefix(f'{draft.path}: ')}; the container is kept as {draft.final}",)
         raise
     if not report.ok:
         keep("failed")

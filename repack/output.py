@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from repack.files import Positional, StrPath
-from repack.formats.errors import OutputError
+from repack.formats.errors import OutputError, UsageError
 
 
 @contextlib.contextmanager
@@ -29,6 +29,8 @@ def output_path(output: StrPath | None, default: Path) -> Path:
     """`output` may name a file or a folder."""
     if output is None:
         return default
+    if not os.fspath(output):
+        raise UsageError("the output's name is empty; name a file or a folder, or drop -o")
     is_folder = os.fspath(output).endswith(("/", os.sep)) or os.path.isdir(output)
     return Path(output) / default.name if is_folder else Path(output)
 

@@ -10,7 +10,7 @@ from repack.files import StrPath, naming
 from repack.formats.errors import InputError, UsageError
 from repack.formats.layouts import FAMILIES, find_layout
 from repack.formats.manifest import RAW, Manifest, Record
-from repack.plans import read_plan
+from repack.plans import UNPLANNED, read_plan
 from repack.source import Source
 from repack.targets import TARGETS, Choice, model_facts
 
@@ -26,6 +26,8 @@ def matches(name: str, pattern: str) -> bool:
 def check_choices(target: str | None, plan: StrPath | None, overrides: Overrides) -> None:
     if target is not None and target not in TARGETS:
         raise UsageError(f"there is no target {target!r}; use one of {', '.join(TARGETS)}")
+    if plan == "":
+        raise UsageError("the plan's name is empty; name the file, or drop --plan")
     if target and plan:
         raise UsageError("a plan takes the place of a target; give --plan or --target, not both")
     for _, family in overrides:
@@ -51,6 +53,11 @@ def make_manifest(
         keeps_raw = choice.keeps_raw or not choice.layout
         records.append(dataclasses.replace(record, layout=choice.layout, keeps_raw=keeps_raw, reason=choice.reason))
     warnings = [f"--layout {pattern}={family} changes no tensor of this model" for pattern, family in idle]
+    if unplanned := [record.name for record in records if record.reason == UNPLANNED]:
+        warnings.append(
+            f"the plan lacks {len(unplanned)} of the model's tensors, such as {unplanned[0]!r}, so they stay raw;"
+            " unless llama.cpp never loads them, it was made for another model"
+        )
     with naming(source.paths[0]):
         return Manifest(name, source.sizes, records), warnings
 
@@ -75,24 +82,24 @@ def check_fit(source: Source, manifest: Manifest, overrides: Overrides, limit: i
     raise InputError(f"{source.paths[0]}: needs {needed:,} bytes on the device, over the limit of {limit:,}; {advice}")
 
 
-def growth_warnings(source: Source, manifest: Manifest, overrides: Overrides) -> list[str]:
+def summary_notes(source: Source, manifest: Manifest, overrides: Overrides) -> list[str]:
     """What a user who reads only the summary should know about the result."""
     total, needed = sum(record.nbytes for record in manifest.records), device_bytes(manifest.records)
     converted = sum(record.nbytes for record in manifest.records if record.layout)
-    warnings = []
+    notes = []
     if not manifest.records:
-        warnings.append("nothing was converted: the file holds no tensors")
+        notes.append("nothing was converted: the file holds no tensors")
     elif converted * 4 < total or not converted:
         by_reason: dict[str, int] = {}
         for record in manifest.records:
             by_reason[record.reason] = by_reason.get(record.reason, 0) + (0 if record.layout else record.nbytes)
         share = f"only {converted / total:.1%} of the weights were" if converted else "nothing was"
-        warnings.append(f"{share} converted; the main reason: {max(by_reason, key=lambda reason: by_reason[reason])}")
+        notes.append(f"{share} converted; the main reason: {max(by_reason, key=lambda reason: by_reason[reason])}")
     if needed > 1.15 * total:
         compact = device_bytes(make_manifest(source, "opencl-compact", None, overrides)[0].records)
         if compact < needed:
-            warnings.append(
+            notes.append(
                 f"the weights grow by {needed / total - 1:.0%} on the device;"
                 f" with --target opencl-compact they grow by {compact / total - 1:.0%}"
             )
-    return warnings
+    return notes

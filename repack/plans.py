@@ -15,6 +15,7 @@ from repack.formats.layouts import LAYOUTS, find_layout
 from repack.formats.manifest import RAW, Record
 from repack.targets import Choice, ModelFacts, Rule
 
+UNPLANNED = "not in the plan"
 _FIELDS = {"name": str, "type": str, "shape": list, "layout": str, "cpu": bool}
 
 
@@ -68,6 +69,6 @@ def read_plan(path: StrPath, records: list[Record]) -> Rule:
         choices[tensor.name] = choice
 
     def rule(tensor: Record, model: ModelFacts) -> Choice:
-        return choices.get(tensor.name, Choice(None, "not in the plan"))
+        return choices.get(tensor.name, Choice(None, UNPLANNED))
 
     return rule

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import math
 import os
 import pickle
 import queue
@@ -70,10 +69,14 @@ def _ending(code: int) -> str:
     return f"exit code {code}"
 
 
+def check_timeout(timeout: float) -> None:
+    if not 0 < timeout <= 1e6:  # Windows cannot wait much longer
+        raise UsageError("the timeout must be a positive number of seconds, at most 1000000")
+
+
 def call(function: str, request: object, progress: Progress | None, timeout: float, isolate: bool = True) -> Any:
     """`function`, as "module:name", takes the request, a progress callback and a callback for its steps."""
-    if not 0 < timeout < math.inf:
-        raise UsageError("the timeout must be a positive number of seconds")
+    check_timeout(timeout)
     if not isolate:
         return _resolve(function)(request, progress, lambda step: None)
     with tempfile.TemporaryFile() as log:

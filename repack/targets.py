@@ -30,7 +30,7 @@ Rule = Callable[[Record, ModelFacts], Choice]
 _OTHER_USES = {
     "a table that rows are looked up in": re.compile(
         r"(^|\.)(\w*token_embd|token_types|position_embd|pos_embd|\w*pos_embed\w*|\w*_pos_emb|class_embd|code_embd"
-        r"|embd|embed_tokens|\w*attn_rel_b|\w+_compressor_ape|ffn_gate_tid2eid|d2t|markov_w1|masked_embd_\w+"
+        r"|embd|out_embd|codebook|embed_tokens|\w*attn_rel_b|\w+_compressor_ape|ffn_gate_tid2eid|d2t|markov_w1|masked_embd_\w+"
         r"|selector_(pre|suc)\w+|pos_[hw]|img_pos)(\.|$)"
     ),
     "a convolution": re.compile(r"(^|\.)(\w*conv(\dd?)?(_[qkv])?|conv_dw|dw|patch_embd)(\.\d+)?\.weight"),
@@ -40,12 +40,15 @@ _OTHER_USES = {
     ),
 }
 # These embed or classify, so without an output.weight they have no head at all.
-_NO_HEAD = re.compile(r"bert|embed|t5encoder|clip|wavtokenizer")
+_NO_HEAD = re.compile(r"bert|-embed(ding)?$|t5encoder|clip|wavtokenizer")
+_DIFFUSION = ("dream", "llada", "llada-moe", "rnd1")  # they generate without causal attention
 
 
 def model_facts(header: Header, records: list[Record]) -> ModelFacts:
     architecture = str(header.scalar("general.architecture"))
-    generates = not _NO_HEAD.search(architecture) and header.scalar(f"{architecture}.attention.causal") is not False
+    causal = header.scalar(f"{architecture}.attention.causal") is not False
+    pools = header.scalar(f"{architecture}.pooling_type") in (1, 2, 3, 4)  # a language model made into an embedder
+    generates = (causal or architecture in _DIFFUSION) and not pools and not _NO_HEAD.search(architecture)
     return ModelFacts(header, generates and not any(record.name == "output.weight" for record in records))
 
 
