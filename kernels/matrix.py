@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,7 +40,8 @@ def load_part(suite: Suite, layout: Layout, dims: Dims, planes: Mapping[str, Arr
 
 def default_product(offered: list[str], dims: Dims, tokens: int, positions: int) -> str:
     """A batch pays once the experts have more than a slot each."""
-    return offered[0] if tokens == 1 or positions <= dims.experts else offered[:2][-1]
+    batched = [name for name in offered if not name.startswith("matvec")]
+    return batched[0] if batched and tokens > 1 and positions > dims.experts else offered[0]
 
 
 def checked_indices(values: Any, stop: int, what: str) -> Array:
@@ -52,10 +54,24 @@ def checked_indices(values: Any, stop: int, what: str) -> Array:
     return indices.astype(np.int64)
 
 
+def chosen_rows(shape: tuple[int, ...], rows: Any, expert: int | None) -> Array:
+    """What `dequantize` is asked for, as rows counted through all experts, in the shape of its result less K."""
+    outer, first = shape[:-1], 0
+    if expert is not None:
+        *banks, height = (1, *outer)
+        if np.ndim(expert):
+            raise UsageError("expert must be one id; to mix experts, leave it out and count rows through them all")
+        outer, first = (height,), int(checked_indices(expert, math.prod(banks), "expert ids")) * height
+    count = math.prod(outer)
+    return first + (np.arange(count).reshape(outer) if rows is None else checked_indices(rows, count, "rows"))
+
+
 class DeviceMatrix:
     """A matrix or a bank of experts on a device. Get one from `Device.load`. Use it from one thread at a time."""
 
-    def __init__(self, suite: Suite, layout: Layout, dims: Dims, planes: Mapping[str, Array]) -> None:
+    def __init__(self, suite: Suite, layout: Layout, shape: tuple[int, ...], planes: Mapping[str, Array]) -> None:
+        self.shape = shape  # the tensor's
+        dims = Dims(*(1, *shape)[-3:])
         self._suite, self._dims = suite, dims
         self._queued = False
         # An expert may need a whole tile of gathered activations.
@@ -68,7 +84,8 @@ class DeviceMatrix:
             self._suite.device.finish()
 
     def kernels(self, routed: bool = False) -> list[str]:
-        """The names that `multiply` takes as `kernel`."""
+        """The names that `multiply` takes as `kernel`. A bank's products are always routed."""
+        routed = routed or self._dims.experts > 1
         offers = [self._suite.products(part, routed) for part in self._parts]
         return [name for name in offers[0] if all(name in offer for offer in offers)]
 
@@ -140,19 +157,19 @@ class DeviceMatrix:
             y[some] = suite.device.read(out, y[some].nbytes).view(np.float32).reshape(-1, rows)
         return y
 
-    def dequantize(self, rows: Any, expert: int = 0) -> Array:
-        """f32 [len(rows), K]: the weights as the kernels see them."""
-        wanted = checked_indices(rows, self._dims.rows, "rows")
-        checked_indices(expert, self._dims.experts, "expert ids")
-        flat, columns = wanted.reshape(-1), self._dims.columns
+    def dequantize(self, rows: Any = None, expert: int | None = None) -> Array:
+        """As `Tensor.dequantize`, but by a kernel: the weights as the products see them."""
+        wanted, columns = chosen_rows(self.shape, rows, expert), self._dims.columns
+        owner, flat = np.divmod(wanted.reshape(-1), self._dims.rows)
         out = np.empty((len(flat), columns), np.float32)
         step = max(1, min(self._suite.device.info.max_buffer, 1 << 28) // (4 * columns))
         for part in self._parts:
             experts, span = part.region
-            here = np.flatnonzero((flat >= span.start) & (flat < span.stop) & (expert in experts))
+            within = (owner >= experts.start) & (owner < experts.stop) & (flat >= span.start) & (flat < span.stop)
+            here, in_part = np.flatnonzero(within), (owner - experts.start) * len(span) + flat - span.start
             for start in range(0, len(here), step):
                 some = here[start : start + step]
-                out[some] = self._suite.dequantize(part, (expert - experts.start) * len(span) + flat[some] - span.start)
+                out[some] = self._suite.dequantize(part, in_part[some])
         return out.reshape(*wanted.shape, columns)
 
 

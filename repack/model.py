@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +23,7 @@ from repack.formats.layouts import LAYOUTS, Dims, Layout, matrix_dims
 from repack.formats.manifest import RAW, Stored, is_own_key
 from repack.formats.pieces import PIECE_BYTES
 from repack.formats.streams import Array
-from repack.kernels.matrix import checked_indices
+from repack.kernels.matrix import chosen_rows
 from repack.output import writing
 
 
@@ -90,6 +91,17 @@ class Tensor:
     planes: Mapping[str, Array] = field(repr=False)
     _release: Callable[[], None] = field(default=lambda: None, repr=False, kw_only=True)
 
+    def __post_init__(self) -> None:
+        if self.type not in TYPES:
+            raise UsageError(f"there is no type {self.type!r}; types are GGUF's, in lower case, such as 'q4_k'")
+        if self.layout != RAW and _layout(self.layout).type.name != self.type:
+            raise UsageError(f"{self.layout} cannot hold a tensor of {self.type}; use a layout of that type")
+
+    @property
+    def api(self) -> str | None:
+        """The `api` of the devices that can load it; None for a raw tensor, which no kernel reads."""
+        return None if self.layout == RAW else _layout(self.layout).api
+
     def dequantize(self, rows: Any = None, expert: int | None = None) -> Array:
         """The source's weights as f32, on the host: the whole tensor, or chosen rows [len(rows), K].
 
@@ -97,20 +109,9 @@ class Tensor:
         """
         from repack import oracle  # late: the gguf package is slow to import
 
-        if self.type not in TYPES:
-            raise UsageError(f"there is no type {self.type!r}")
-        *outer, height, columns = (1, 1, *self.shape)
-        experts, first = int(np.prod(outer)), 0
-        if expert is not None:
-            experts, first = 1, int(checked_indices(expert, experts, "expert ids")) * height
-        whole = self.shape[:-1] if expert is None else (height,)
-        wanted = (
-            np.arange(experts * height).reshape(whole)
-            if rows is None
-            else checked_indices(rows, experts * height, "rows")
-        )
-        weights = oracle.dequantize(TYPES[self.type], self._source_rows(wanted.reshape(-1) + first, columns))
-        return weights.reshape(self.shape if rows is None and expert is None else (*wanted.shape, columns))
+        wanted, columns = chosen_rows(self.shape, rows, expert), self.shape[-1:]
+        weights = oracle.dequantize(TYPES[self.type], self._source_rows(wanted.reshape(-1), math.prod(columns)))
+        return weights.reshape((*wanted.shape, *columns))
 
     def _source_rows(self, rows: Array, columns: int) -> Array:
         kind = TYPES[self.type]

@@ -51,10 +51,10 @@ class Device:
 
         if tensor.layout == "raw":
             raise UsageError(f"tensor {tensor.name!r} is raw, and no kernel reads it; use its dequantize()")
-        layout, dims, planes = flat_planes(tensor.layout, tensor.shape, tensor.planes, for_kernels=True)
+        layout, _, planes = flat_planes(tensor.layout, tensor.shape, tensor.planes, for_kernels=True)
         if layout.api != self.info.api:
             raise UsageError(f"tensor {tensor.name!r} is {layout.id}; open a device with api={layout.api!r} for it")
-        matrix = DeviceMatrix(self._suite, layout, dims, planes)
+        matrix = DeviceMatrix(self._suite, layout, tuple(tensor.shape), planes)
         if not self.info.shares_host_memory:
             tensor._release()
         return matrix
