@@ -1,0 +1,41 @@
+"""Writes GGUF models of random weights, of any size, for the benchmarks."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from repack.formats import header
+from repack.formats.blocks import TYPES
+from repack.synthetic import random_blocks
+
+Spec = tuple[str, str, tuple[int, ...]]  # name, type, shape
+_ROWS_AT_ONCE = 1 << 12
+
+
+def write_model(path: Path, specs: list[Spec], entries: tuple[bytes, ...] = ()) -> Path:
+    infos, offset = [], 0
+    for name, kind, shape in specs:
+        infos.append(header.TensorInfo(name, TYPES[kind], shape, offset))
+        offset = header.align(offset + infos[-1].nbytes, 32)
+    rng = np.random.default_rng(0)
+    with path.open("wb") as file:
+        file.write(header.encode(entries, infos, 32))
+        for info in infos:
+            rows = int(np.prod(info.shape[:-1]))
+            for start in range(0, rows, _ROWS_AT_ONCE):
+                file.write(random_blocks(info.type, (min(_ROWS_AT_ONCE, rows - start), info.shape[-1]), rng).data)
+            file.write(bytes(-info.nbytes % 32))
+    return path
+
+
+def mixture(gigabytes: float, huge_tensor: bool = False) -> list[Spec]:
+    """Layers like those of a 30B mixture of experts in Q4_K_M. The huge tensor has 2 GB, and strided planes."""
+    specs: list[Spec] = [("output.weight", "q4_0", (434_027, 8192))] if huge_tensor else []
+    while sum(TYPES[kind].tensor_bytes(shape) for _, kind, shape in specs) < gigabytes * 1e9:
+        layer = f"blk.{len(specs) // 5}"
+        specs += [(f"{layer}.attn_{name}.weight", "q4_k", (4096, 2048)) for name in ("q", "output")]
+        specs += [(f"{layer}.ffn_{name}_exps.weight", "q4_k", (128, 768, 2048)) for name in ("gate", "up")]
+        specs += [(f"{layer}.ffn_down_exps.weight", "q6_k", (128, 2048, 768))]
+    return specs

@@ -1,0 +1,132 @@
+"""repack's kernels beside llama.cpp's and torch's bf16, in one run on an NVIDIA GPU. Every result is checked first.
+
+python benchmarks/gpu.py LLAMA_CPP_CHECKOUT [--json FILE]
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from generated import write_model
+from llama_kernels import LlamaKernels
+
+import repack
+from repack.formats.layouts import LAYOUTS, Dims
+from repack.kernels import discovery
+from repack.timing import Workload, copy_bandwidth, seconds_each
+
+HEAD, BANK = Dims(1, 151936, 4096), Dims(128, 768, 2048)
+CASES = [
+    *((f"tiled.{kind}", HEAD, (1, 16, 512)) for kind in ("q4_k", "q6_k")),
+    *((f"tiled.{kind}", Dims(1, m, k), (1,)) for kind in ("q4_k", "q6_k") for m in (512, 4096) for k in (4096, 14336)),
+    *((f"moe.{kind}", BANK, (1, 512)) for kind in ("q4_k", "q5_k", "q6_k", "q8_0", "q4_0", "mxfp4")),
+    *((f"trans4.{kind}", BANK, (1, 512)) for kind in ("q4_k", "q5_k", "q6_k", "q4_0", "mxfp4")),
+]
+
+
+def torch_seconds(dims: Dims, tokens: int) -> float:
+    """A replayed graph, on weights that rotate past the cache. For a bank, torch is spared all routing."""
+    experts = min(dims.experts, 8 * tokens)
+    copies = max(1, (256 << 20) // (2 * experts * dims.rows * dims.columns) + 1)
+    weights = torch.randn(copies, experts, dims.rows, dims.columns, device="cuda", dtype=torch.bfloat16)
+    rows = tokens if dims.experts == 1 else 8 * tokens // experts
+    x = torch.randn(experts, rows, dims.columns, device="cuda", dtype=torch.bfloat16)
+
+    def product(turn: int) -> Any:
+        bank = weights[turn % copies]
+        return torch.nn.functional.linear(x[0], bank[0]) if dims.experts == 1 else torch.bmm(x, bank.mT)
+
+    product(0)
+    graph, repeats, times = torch.cuda.CUDAGraph(), max(16, copies), []
+    with torch.cuda.graph(graph):
+        for turn in range(repeats):
+            product(turn)
+    for _ in range(5):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3 / repeats)
+    return statistics.median(times)
+
+
+def llama_seconds(kernels: LlamaKernels, workload: Workload, tensor: repack.Tensor, tokens: int) -> float | None:
+    dims, ids = workload.dims, workload.picks(tokens)
+    x = workload.rng.standard_normal((tokens, dims.columns), np.float32)
+    prepared = None
+    if dims == HEAD:
+        prepared = kernels.tiled(tensor.type, dims, tensor.planes, x)
+    elif tensor.layout.startswith("moe") and tokens > 1:
+        prepared = kernels.moe(tensor.type, dims, tensor.planes, x, ids)
+    if not prepared:
+        return None
+    seconds, y = seconds_each(workload.suite, prepared[0]), prepared[1]()
+    rows = np.linspace(0, dims.rows - 1, 256).astype(int)
+    positions = np.unique(np.linspace(0, ids.size - 1, 16).astype(int))
+    right = np.stack(
+        [tensor.dequantize(rows, ids.flat[p]).astype(np.float64) @ x[p // ids.shape[1]] for p in positions]
+    )
+    error = np.linalg.norm(y[np.ix_(positions, rows)] - right) / np.linalg.norm(right)
+    if not np.isfinite(y).all() or error > (1e-2 if workload.routed else 1e-5):  # q8_1 costs about 0.5%
+        raise SystemExit(f"llama.cpp's kernel is wrong on {tensor.layout}: relative error {error:g}")
+    return seconds
+
+
+def product_alone(workload: Workload, tokens: int) -> float:
+    """Without the quantiser, the router and the gather, whose outputs are still there from the last run."""
+    run = workload.suite.run
+
+    def only_products(name: str, *arguments: Any) -> None:
+        if name.startswith("mat"):
+            run(name, *arguments)
+
+    with mock.patch.object(workload.suite, "run", only_products):
+        return workload.time(tokens)[1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    device: Any = discovery.open_device("opencl", "nvidia", None, 120)
+    suite, kernels = discovery.suite_for(device), LlamaKernels(options.checkout, device.queue)
+    copy, results = copy_bandwidth(suite), []
+    print(f"{device.info.name}, driver {device.info.driver}: copy {copy:.0f} GB/s. Times in ms.")
+    print("layout shape tokens kernel | repack, its product alone, with dp4a only | llama.cpp torch | share of copy")
+    for layout, dims, batches in CASES:
+        family, kind = layout.split(".")
+        with tempfile.TemporaryDirectory() as folder:
+            source = write_model(Path(folder, "model.gguf"), [("w", kind, dims[dims.experts == 1 :])])
+            tensor = repack.open(repack.convert(source, layouts={"w": family}).output).tensors["w"]
+        workload = Workload(suite, LAYOUTS[layout], dims, repack.unpack(tensor.planes, layout, tensor.shape))
+        if failure := workload.check():
+            raise SystemExit(f"{layout} {dims}: {failure}")
+        for tokens in batches:
+            kernel, seconds, nbytes = workload.time(tokens)
+            times = {
+                "repack": seconds,
+                "alone": product_alone(workload, tokens),
+                "dp4a": workload.time(tokens, "matmul_dp4a")[1] if tokens > 1 else None,
+                "llama.cpp": llama_seconds(kernels, workload, tensor, tokens),
+                "torch": torch_seconds(dims, tokens),
+            }
+            results.append({"layout": layout, "shape": dims, "tokens": tokens, **times})
+            cells = " ".join(f"{1e3 * time:8.4f}" if time else "       -" for time in times.values())
+            shape = "x".join(map(str, dims))
+            print(f"{layout:12} {shape:14} {tokens:3} {kernel:11} {cells} {1e-9 * nbytes / seconds / copy:4.0%}")
+    if options.json:
+        options.json.write_text(json.dumps({"device": device.info.name, "copy": copy, "results": results}))
+
+
+if __name__ == "__main__":
+    main()
