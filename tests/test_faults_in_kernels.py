@@ -139,8 +139,8 @@ def test_any_dropped_call_is_caught(layout, tmp_path, device_for):
 
     class Dropping(Borrowed):
         def launch(self, kernel, groups, items, args):
-            if kernel.label == label and short and groups[0] > 1:
-                groups = groups[0] // 2, groups[1]
+            if kernel.label == label and short:
+                groups = max(1, groups[0] // 2), max(1, groups[1] // 2)
             if kernel.label != label or short:
                 self._device.launch(kernel, groups, items, args)
 

@@ -17,20 +17,28 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-def assert_products(matrix, bank, tokens=37, picks=2):
-    """Against f64 products of the reference weights. q8_1 activations cost about 0.5%."""
+def q8_1_values(x):
+    """The nearest values that q8_1 holds, so that integer and float kernels have the same right answer."""
+    blocks = x.reshape(-1, 32)
+    scales = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(127)
+    return (np.rint(blocks / scales) * scales).reshape(x.shape)
+
+
+def assert_products(matrix, bank, tokens=37, picks=2, rounds_scales=False):
+    """Against f64 products of the reference weights."""
     rng = np.random.default_rng(0)
     routed, columns = bank.ndim == 3, bank.shape[-1]
     ids = rng.integers(0, len(bank), (tokens, picks)) if routed else None
     for kernel in matrix.kernels(routed):
         for rows in {tokens, tokens * picks if routed else tokens}:
-            x = rng.standard_normal((rows, columns), np.float32)
+            x = q8_1_values(rng.standard_normal((rows, columns), np.float32))
             if routed:
                 inputs = np.repeat(x, ids.size // rows, axis=0).astype(np.float64)
                 expected = np.stack([bank[e] @ row for e, row in zip(ids.flat, inputs, strict=True)])
             else:
                 expected = x.astype(np.float64) @ bank.T
-            assert relative_error(matrix.multiply(x, ids, kernel=kernel), expected) < 0.01, kernel
+            error = relative_error(matrix.multiply(x, ids, kernel=kernel), expected)
+            assert error < (2**-10 if rounds_scales else 1e-5), kernel
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -44,7 +52,7 @@ def test_layout_on_the_device(layout, tmp_path, device_for):
     assert report.weights_checked == sum(np.prod(tensor.shape) for tensor in tensors)
     for tensor in tensors:
         matrix, reference = load(device, path, tensor.name), decoded(tensor)
-        assert_products(matrix, reference)
+        assert_products(matrix, reference, rounds_scales=LAYOUTS[layout].rounds_scales)
         assert {f"{kernel}[{layout}]" for kernel in matrix.kernels(reference.ndim == 3)} <= set(report.kernels)
     seen = matrix.dequantize(np.arange(70))
     if LAYOUTS[layout].rounds_scales:
