@@ -93,7 +93,7 @@ class OpenCLSuite(Suite):
         if product == "matmul_f32":
             for part in parts:
                 groups = ceil_div(job.positions, 16), ceil_div(part.dims.rows, 64)
-                self.run(product, part.layout, groups, 64, *part.planes, job.x, *_output(part, job), job.positions)
+                self.run(product, part.layout, groups, 64, *part.planes, job.x, *job.output(part), job.positions)
             return
         x = self.quantize(job.x, job.positions // job.picks * parts[0].dims.columns // 32)
         for part in parts:
@@ -114,7 +114,7 @@ class OpenCLSuite(Suite):
                 break
             group_rows //= 2
         bank = (part.region.experts.start, part.dims.experts if job.ids else 0, job.picks)
-        arguments = (*part.planes, *x, job.ids or job.x, *_output(part, job), *bank, group_rows)
+        arguments = (*part.planes, *x, job.ids or job.x, *job.output(part), *bank, group_rows)
         self.run("matvec", part.layout, (ceil_div(rows, group_rows), job.positions), items, *arguments)
 
     def route(self, part: Part, ids: Buffer, positions: int) -> Routing:
@@ -138,10 +138,5 @@ class OpenCLSuite(Suite):
             part.code_image = part.code_image or self.device.image(planes[0])
             planes = [part.code_image, *planes[1:]]
         rows = _TILE_ROWS[entry]
-        arguments = (*planes, *x, *routing[:3], *_output(part, job), job.positions, int(bool(job.ids)))
+        arguments = (*planes, *x, *routing[:3], *job.output(part), job.positions, int(bool(job.ids)))
         self.run(product, part.layout, (routing.tiles, ceil_div(part.dims.rows, rows)), rows, *arguments)
-
-
-def _output(part: Part, job: Job) -> tuple[Buffer | int, ...]:
-    """The arguments y, M, K, y_stride and y_first."""
-    return job.y, part.dims.rows, part.dims.columns, job.rows, part.region.rows.start

@@ -41,6 +41,10 @@ class Job(NamedTuple):
     picks: int
     rows: int
 
+    def output(self, part: Part) -> tuple[Buffer | int, ...]:
+        """A product kernel's arguments y, M, K, y_stride and y_first."""
+        return self.y, part.dims.rows, part.dims.columns, self.rows, part.region.rows.start
+
 
 class Routing(NamedTuple):
     slots: Buffer
@@ -99,11 +103,11 @@ class Suite(ABC):
             if self._watch:
                 self.device.finish()  # some drivers compile only now
 
-    def run_flat(self, name: str, layout: Layout | None, count: int, *args: Buffer | int) -> int:
+    def run_flat(self, name: str, layout: Layout | None, count: int, *args: Buffer | int, items: int = GROUP) -> int:
         """Launch at least `count` work-items, and return the number of groups."""
-        height = ceil_div(count, GROUP * _GRID_WIDTH)
-        width = ceil_div(count, GROUP * height)
-        self.run(name, layout, (width, height), GROUP, *args)
+        height = ceil_div(count, items * _GRID_WIDTH)
+        width = ceil_div(count, items * height)
+        self.run(name, layout, (width, height), items, *args)
         return width * height
 
     def scratch(self, purpose: str, nbytes: int) -> Buffer:

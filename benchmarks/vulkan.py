@@ -1,0 +1,82 @@
+"""Times the Vulkan products beside their yardsticks, in one run: python benchmarks/vulkan.py [--device D] [--small]
+
+The matrix-vector product reads 1 GB of weights, and is set against a copy through the same API. The tiled product
+is set against the OpenCL dp4a kernel on the same GPU. Every kernel is checked on its weights before it is timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import sys
+
+from repack.formats.errors import RepackError
+from repack.formats.layouts import LAYOUTS, Dims
+from repack.kernels import discovery
+from repack.kernels.suite import Suite
+from repack.supervisor import DEFAULT_TIMEOUT
+from repack.timing import Workload, copy_bandwidth
+
+OPENCL_TWINS = {"vulkan.q8_0": "moe.q8_0", "vulkan.q6_k": "tiled.q6_k"}
+SLOTS = 8
+
+
+def checked(suite: Suite, layout: str, dims: Dims) -> Workload:
+    workload = Workload(suite, LAYOUTS[layout], dims)
+    if failure := workload.check():
+        sys.exit(f"{layout}: {failure.message} ({failure.kernel})")
+    return workload
+
+
+def matrix_vector(suite: Suite, nbytes: int, columns: int) -> None:
+    copy = copy_bandwidth(suite)
+    print(f"\ncopy: {copy:.1f} GB/s, read plus written\nmatrix-vector, one token that picks all {SLOTS} experts")
+    for layout in OPENCL_TWINS:
+        row_bytes = LAYOUTS[layout].planes[0].nbytes(Dims(1, 1, columns))
+        dims = Dims(SLOTS, math.ceil(nbytes / SLOTS / row_bytes), columns)
+        workload = checked(suite, layout, dims)
+        for product in suite.products(workload.parts[0], routed=True):
+            _, seconds, read = workload.time(1, product)
+            rate = 1e-9 * read / seconds
+            figures = f"{seconds * 1e3:9.3f} ms {rate:8.1f} GB/s {rate / copy:5.0%} of copy"
+            print(f"  {layout:12} {product:18} {figures}  ({'x'.join(map(str, dims))}, {read / 1e9:.2f} GB)")
+
+
+def tiled(vulkan: Suite, opencl: Suite, dims: Dims, tokens: int) -> None:
+    print(f"\ntiled, M={dims.rows} K={dims.columns} N={tokens}, with the quantisation of the activations")
+    for layout, twin in OPENCL_TWINS.items():
+        times = {(twin, "matmul_dp4a"): checked(opencl, twin, dims).time(tokens, "matmul_dp4a")[1]}
+        workload = checked(vulkan, layout, dims)
+        for product in vulkan.products(workload.parts[0], routed=False):
+            if product.startswith("matmul"):
+                times[layout, product] = workload.time(tokens, product)[1]
+        for (name, product), seconds in times.items():
+            rate, ratio = 2e-12 * math.prod(dims) * tokens / seconds, seconds / times[twin, "matmul_dp4a"]
+            print(f"  {name:12} {product:18} {seconds * 1e3:9.3f} ms {rate:8.2f} TOP/s {ratio:5.2f} x OpenCL's time")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", help="a part of a name that both APIs give the device")
+    parser.add_argument("--small", action="store_true", help="tiny shapes, to try the script on a CPU")
+    options = parser.parse_args()
+    with contextlib.ExitStack() as cleanup:
+        suites = {}
+        for api in discovery.APIS:
+            device = discovery.open_device(api, options.device, None, DEFAULT_TIMEOUT)
+            suites[api] = discovery.suite_for(cleanup.enter_context(contextlib.closing(device)))
+            print(f"{api}: {device.info.name}, driver {device.info.driver}; {suites[api].dot_product}")
+        matrix_vector(suites["vulkan"], *((10**6, 1024) if options.small else (10**9, 4096)))
+        tiled(
+            suites["vulkan"],
+            suites["opencl"],
+            *((Dims(1, 256, 512), 64) if options.small else (Dims(1, 151936, 4096), 512)),
+        )
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except RepackError as error:
+        sys.exit(str(error))
