@@ -154,8 +154,10 @@ KERNEL, BUFFER, UNUSED = 0, 1, 2
 @pytest.mark.parametrize(
     ("kind", "fields", "payload", "message"),
     [
-        (Kind.WRITE, (BUFFER, 60), bytes(8), "passes the end"),
+        (Kind.WRITE, (BUFFER, 2 * MAX_PAYLOAD - 4), bytes(8), "passes the end"),
         (Kind.READ, (BUFFER, 2**64 - 4, 8), b"", "passes the end"),
+        (Kind.READ, (BUFFER, 0, MAX_PAYLOAD + 1), b"", "too long for one frame"),
+        (Kind.LAUNCH, (KERNEL, 2**63, 1, 3), bytes(16), "grid is out of range"),
         (Kind.READ, (KERNEL, 0, 1), b"", "not a buffer"),
         (Kind.ALLOCATE, (BUFFER, 4), b"", "not free"),
         (Kind.ALLOCATE, (65536, 4), b"", "not free"),
@@ -171,7 +173,7 @@ def test_the_agent_checks_lengths_and_handles(kind, fields, payload, message):
         link.send(Kind.LIST)
         link.send(Kind.OPEN, 0)
         link.send(Kind.BUILD, KERNEL, payload=f"add\0{ADD}".encode())
-        link.send(Kind.ALLOCATE, BUFFER, 64)
+        link.send(Kind.ALLOCATE, BUFFER, 2 * MAX_PAYLOAD)
         request = link.send(kind, *fields, payload=payload)
         with pytest.raises(RefusedError, match=message) as caught:
             while True:

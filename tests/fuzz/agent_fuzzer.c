@@ -1,7 +1,7 @@
 /* Fuzzes the agent with libFuzzer. From the top of the repository:
  *
  *   clang -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all tests/fuzz/agent_fuzzer.c -o fuzzer
- *   ./fuzzer -max_total_time=300
+ *   ./fuzzer -use_value_profile=1 -max_total_time=300
  *
  * Random bytes would never pass a checksum, so the input is a script from which frames are made, most of them sound.
  * The driver checks nothing and keeps every object on the heap: a length or handle that the agent lets through
@@ -157,7 +157,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         put_frame(LIST, (uint64_t[4]){0}, "", 0, 0);
         put_frame(OPEN, (uint64_t[4]){0}, "", 0, 0);
         put_frame(BUILD, (uint64_t[4]){0}, "k\0source", 8, 0);
-        put_frame(ALLOCATE, (uint64_t[4]){1, 64 + number()}, "", 0, 0);
+        put_frame(ALLOCATE, (uint64_t[4]){1, next() % 8 ? 64 : 2 * MAX_PAYLOAD}, "", 0, 0);
         put_frame(IMAGE, (uint64_t[4]){2, 1}, "", 0, 0);
     }
     while (script < script_end) put_scripted_frame();
