@@ -58,20 +58,24 @@ def restore(
         check_destination(paths, total, force, [container.path])
         drafts = [cleanup.enter_context(Draft(final)) for final in paths]
         arenas, memory = ThreadArenas(), manifest.largest_task()
+        first_bytes: dict[int, bytes] = {}
 
         def restore_piece(task: Task) -> int:
             blocks = _source_bytes(container, task, arenas.fresh(memory))
             for shard, offset, part in manifest.places(task):
+                if offset == 0:  # the magic comes last, so that what a killed run leaves does not look like a model
+                    first_bytes[shard], blocks[part][0] = bytes(blocks[part][:1]), 0
                 drafts[shard].write(offset, blocks[part])
             return len(blocks)
 
         for draft, size in zip(drafts, manifest.shard_sizes, strict=True):
             draft.create(size)
         meter = Meter(progress, "restoring", total)
-        # The headers come last, so that what a killed run leaves does not look like a model.
         with contextlib.closing(in_order(restore_piece, manifest.tasks(), worker_count(None, memory))) as pieces:
             for nbytes in pieces:
                 meter.advance(nbytes)
+        for shard, byte in first_bytes.items():
+            drafts[shard].write(0, byte)
         for draft in drafts:
             draft.sync()
         for draft in drafts:
