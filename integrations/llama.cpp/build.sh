@@ -34,5 +34,6 @@ cmp -s "$here/repack-loader.cpp" "$source/repack-loader.cpp" || cp "$here/repack
 # Without the prebuilt web interface and HTTPS, the build downloads nothing more and needs no OpenSSL.
 cmake -S "$source" -B "$folder/build" -DCMAKE_BUILD_TYPE=Release -DGGML_OPENCL=ON \
     -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF "$@"
-cmake --build "$folder/build" --target llama-cli --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}"
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}
+cmake --build "$folder/build" --target llama-cli --parallel "$jobs"
 echo "built $folder/build/bin/llama-cli"

@@ -57,7 +57,8 @@ const char * const BACKEND_API_NAME = "repack_backend_api_v1";
 #ifdef REPACK_IN_OPENCL // ---------------------------------------------------------------- the OpenCL backend's half
 
 // Follows the branches of ggml_backend_opencl_buffer_set_tensor. The rules themselves stay the backend's.
-const char * family_on([[maybe_unused]] const ggml_backend_opencl_context * cl, [[maybe_unused]] const ggml_tensor * t) {
+const char * family_on([[maybe_unused]] const ggml_backend_opencl_context * cl,
+                       [[maybe_unused]] const ggml_tensor * t) {
 #ifdef GGML_OPENCL_USE_ADRENO_KERNELS
     if (t->type != GGML_TYPE_Q8_0 && t->type != GGML_TYPE_IQ4_NL && use_adreno_moe_kernels(cl, t)) {
         return "trans4";
@@ -150,13 +151,13 @@ std::pair<cl_mem, cl_mem> flat_scales(cl_context context, const ggml_tensor * t,
     }
 
     const auto to_device = [&](std::vector<ggml_fp16_t> & values) {
-        cl_int err    = CL_SUCCESS;
-        cl_mem buffer = values.empty() ? nullptr : clCreateBuffer(context, CL_MEM_READ_WRITE | CL_MEM_COPY_HOST_PTR,
-                                                                  values.size() * sizeof values[0], values.data(), &err);
+        cl_int err;
+        cl_mem buffer = clCreateBuffer(context, CL_MEM_READ_WRITE | CL_MEM_COPY_HOST_PTR,
+                                       values.size() * sizeof values[0], values.data(), &err);
         CL_CHECK(err);
         return buffer;
     };
-    return {to_device(scales), to_device(mins)};
+    return {to_device(scales), mins.empty() ? nullptr : to_device(mins)};
 }
 
 cl_mem image_of(cl_context context, cl_mem buffer, cl_channel_order channels, size_t texels) {
@@ -183,11 +184,11 @@ void upload(ggml_tensor * t, const void * const * planes) {
         region       = {align_to(region.origin + region.size, cl->alignment), plane_size(t, f)};
         host[f.name] = *planes++;
         size[f.name] = region.size;
-        CL_CHECK(clEnqueueWriteBuffer(cl->queue, whole->data_device, CL_TRUE, region.origin, region.size, host[f.name],
-                                      0, nullptr, nullptr));
         cl_int err;
-        mem[f.name] = clCreateSubBuffer(whole->data_device, CL_MEM_READ_WRITE, CL_BUFFER_CREATE_TYPE_REGION, &region, &err);
+        cl_mem plane = mem[f.name] =
+            clCreateSubBuffer(whole->data_device, CL_MEM_READ_WRITE, CL_BUFFER_CREATE_TYPE_REGION, &region, &err);
         CL_CHECK(err);
+        CL_CHECK(clEnqueueWriteBuffer(cl->queue, plane, CL_TRUE, 0, region.size, host[f.name], 0, nullptr, nullptr));
     }
 
     const bool trans4 = strcmp(family_on(cl, t), "trans4") == 0;
@@ -347,7 +348,8 @@ void read_planes(const llama_model_loader & ml, const std::string & name, entry 
     for (int64_t i = first; i < end; i++) {
         const std::string plane = gguf_get_tensor_name(gguf, i);
         const size_t      colon = plane.rfind(':');
-        const extent      where = {gguf_get_data_offset(gguf) + gguf_get_tensor_offset(gguf, i), gguf_get_tensor_size(gguf, i)};
+        const extent      where = {gguf_get_data_offset(gguf) + gguf_get_tensor_offset(gguf, i),
+                                   gguf_get_tensor_size(gguf, i)};
         if (colon == std::string::npos || (plane.substr(0, colon) != name && plane.rfind("repack~", 0) != 0) ||
             !e.planes.emplace(plane.substr(colon + 1), where).second) {
             malformed("'" + plane + "' is no plane of tensor '" + name + "'");
@@ -486,7 +488,7 @@ void write_plan(const llama_model_loader & ml, const std::vector<placement> & pl
          << lines << "\n]}\n";
     file.close();
     if (!file) {
-        throw std::runtime_error(format("cannot write the plan to %s. Set REPACK_WRITE_PLAN to a writable path.", path));
+        throw std::runtime_error(format("cannot write the plan to %s. Set REPACK_WRITE_PLAN to another path.", path));
     }
     LLAMA_LOG_WARN("repack: wrote the plan for %s to %s\n", device.c_str(), path);
 }
@@ -529,7 +531,7 @@ void plan_and_check(const llama_model_loader & ml) {
         return;
     }
     if (placements.empty()) {  // llama-quantize, which would take planes for blocks
-        throw std::runtime_error("a repack container can only be run. Get its GGUF back with: repack restore MODEL.rpk");
+        throw std::runtime_error("a repack container can only be run. For its GGUF: repack restore MODEL.rpk");
     }
     const manifest entries = read_manifest(ml);
     size_t         n_packed = 0, n_converted = 0;

@@ -73,14 +73,15 @@ void replace(string & text, const string & from, const string & to) {
 
 // Empties the file's other kernels, which would take minutes to compile. A body ends with a brace in column one.
 void keep_only(string & source, const string & kernel) {
-    const string head = "\nkernel void ";
-    if (!contains(source, head + kernel + "(")) {
+    const string head = "\nkernel void ", wanted = head + kernel + "(";
+    if (!contains(source, wanted)) {
         return;  // a macro makes its name
     }
     for (size_t at = source.find(head); at != string::npos; at = source.find(head, at + 1)) {
-        const size_t name = at + head.size(), open = source.find('{', name), close = source.find("\n}", open);
-        const bool   in_macro = source[source.find('\n', name) - 1] == '\\';
-        if (!in_macro && close != string::npos && source.compare(name, kernel.size() + 1, kernel + "(") != 0) {
+        const size_t open = source.find('{', at), close = source.find("\n}", open);
+        const bool   in_macro = source[source.find('\n', at + 1) - 1] == '\\';
+        // Bodies are compared, since #ifdef can give one body two heads.
+        if (!in_macro && close != string::npos && open != source.find('{', source.find(wanted))) {
             source.erase(open + 1, close - open - 1);
         }
     }
@@ -91,7 +92,7 @@ void set_subgroup_size(string & source, const string & kernel, int lanes) {
     const size_t at      = source.find("\nkernel void " + kernel + "(");
     const size_t before  = at == string::npos ? at : source.rfind("\n\n", at);
     const string preface = before == string::npos ? "" : source.substr(before, at - before);
-    const bool   named   = lanes < 64 && (contains(preface, "SUBGROUP_SIZE_16") || contains(preface, "SUBGROUP_SIZE_32"));
+    const bool   named   = lanes < 64 && (contains(preface, "GROUP_SIZE_16") || contains(preface, "GROUP_SIZE_32"));
     if (!named && (contains(source, "get_sub_group") || contains(source, "sub_group_reduce") ||
                    contains(source, "sub_group_b") || contains(source, "sub_group_shuffle"))) {
         const string name = at == string::npos ? "" : " " + kernel + "(";
@@ -113,14 +114,28 @@ void split_wide_vectors(string & source) {
     source.insert(0, "typedef struct { float16 lo, hi; } float32;\n");
 }
 
+// These kernels count on a wave in lockstep for their local memory, and on sums that start at zero by themselves.
+void secure_attention_products(string & source) {
+    const string fence = " barrier(CLK_LOCAL_MEM_FENCE); ";
+    for (const string half : {"0", "1"}) {
+        const string product = "float16 add" + half + " = alu_16(regA, matrix_B_local);";
+        replace(source, product, fence + product + fence);
+        replace(source, "float16 regC" + half + ";", "float16 regC" + half + " = 0;");
+    }
+}
+
 string translate(string source, const string & kernel) {
     const bool adreno = contains(setting("EMULATE_DEVICE"), "Adreno");
     replace(source, "__kernel void", "kernel void");
     keep_only(source, kernel);
+    if (contains(source, "dot_acc_sat")) {
+        replace(source, "#pragma unroll", "//");  // unrolled, these kernels take minutes to compile
+    }
     if (adreno) {
         if (contains(source, "float32 reg_c")) {
             split_wide_vectors(source);
         }
+        secure_attention_products(source);
         replace(source, "cl_intel_required_subgroup_size", "not_on_adreno");
         source.insert(0, "#define cl_qcom_reqd_sub_group_size 1\n"
                          "#define qcom_reqd_sub_group_size(wave) intel_reqd_sub_group_size(64)\n"
@@ -208,8 +223,11 @@ cl_mem clCreateBuffer(cl_context context, cl_mem_flags flags, size_t size, void 
     trace("buffer", std::to_string(size));
     // The backend's router counts into a small buffer that it never clears before the first use.
     static char zeros[4096];
-    const bool  clear = !host && size <= sizeof zeros;
-    return DRIVER(clCreateBuffer)(context, clear ? flags | CL_MEM_COPY_HOST_PTR : flags, size, clear ? zeros : host, error);
+    if (!host && size <= sizeof zeros) {
+        flags |= CL_MEM_COPY_HOST_PTR;
+        host = zeros;
+    }
+    return DRIVER(clCreateBuffer)(context, flags, size, host, error);
 }
 
 cl_program clCreateProgramWithSource(cl_context context, cl_uint count, const char ** texts, const size_t * sizes,

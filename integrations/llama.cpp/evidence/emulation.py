@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,8 +60,6 @@ class Emulation:
                     raise SystemExit(f"the build failed; see {log.name}")
 
     def run(self, gpu: Gpu, command: list[str | Path], **settings: str) -> Run:
-        trace = self.folder / "trace"
-        trace.write_text("")
         # The backend's settings and llama.cpp's arguments would change what is being compared.
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("GGML_", "LLAMA_ARG_"))}
         emulated = {
@@ -69,12 +68,12 @@ class Emulation:
             "OCL_ICD_VENDORS": f"{self.runtime}/etc/OpenCL/vendors",
             "EMULATE_DEVICE": gpu.name,
             "EMULATE_CACHE": f"{self.folder}/kernels",
-            "EMULATE_TRACE": str(trace),
             "GGML_OPENCL_KERNEL_CACHE_DIR": "0",
         }
-        env = inherited | emulated | dict(gpu.settings) | settings
-        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-        events = [line.split() for line in trace.read_text().splitlines()]
+        with tempfile.NamedTemporaryFile("r") as trace:
+            env = inherited | emulated | dict(gpu.settings) | settings | {"EMULATE_TRACE": trace.name}
+            done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+            events = [line.split() for line in trace]
         launches = Counter(detail for event, detail in events if event == "launch")
         buffers = [int(detail) for event, detail in events if event == "buffer"]
         return Run(done.returncode, done.stdout, done.stderr, launches, buffers)

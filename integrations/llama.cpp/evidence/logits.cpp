@@ -2,7 +2,8 @@
 //
 // Loads MODEL with LAYERS offloaded, and prints the load's seconds and the peak resident bytes so far. With OUT, it
 // then decodes a batch and one more token, since the backend has different kernels for the two, and writes both
-// steps' logits there. With LOGITS_FORCE set, tensors whose names match it go to OpenCL whether it wants them or not.
+// steps' logits there. Tensors whose names match LOGITS_FORCE go to OpenCL whether it wants them or not, and
+// LOGITS_LOAD_MODE is llama-cli's --load-mode.
 
 #include <chrono>
 #include <cstdio>
@@ -60,6 +61,9 @@ int main(int argc, char ** argv) {
     llama_model_params params    = llama_model_default_params();
     params.n_gpu_layers          = atoi(argv[4]);
     params.tensor_buft_overrides = forced;
+    if (const char * mode = getenv("LOGITS_LOAD_MODE")) {
+        params.load_mode = llama_load_mode_from_str(mode);
+    }
 
     const auto    start = std::chrono::steady_clock::now();
     llama_model * model = llama_model_load_from_file(argv[3], params);

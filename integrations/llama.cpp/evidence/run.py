@@ -22,8 +22,7 @@ import numpy as np
 from emulation import ADRENO_830, ADRENO_X2, HERE, INTEL, Emulation, Gpu, Run
 from generated import Shape, write_model
 
-from repack.converting import convert
-from repack.inspecting import inspect
+from repack import convert, inspect
 
 PLANS = HERE.parents[2] / "tests" / "data" / "plans"
 PRESET = "llama.cpp-adreno8"
@@ -35,6 +34,7 @@ GENERATED = {
     "rows-256": Shape("q8_0", tied=True, vocabulary=5000, attention_rows=256, expert_rows=48),
     "rows-544": Shape("q4_k", tied=True, vocabulary=32800, attention_rows=544, expert_rows=96),
     "rows-576": Shape("q6_k", vocabulary=32704, attention_rows=576, expert_rows=256),
+    "rows-262144": Shape("q8_0", tied=True, vocabulary=262144),
 }
 
 
@@ -139,28 +139,31 @@ class Evidence:
     def case(self, case: Case) -> str:
         source, plan, container = self.source(case.model), self.scratch / "plan.json", self.scratch / "model.rpk"
         settings = {"LOGITS_FORCE": "attn_"} if case.forced else {}
-        load = partial(self.emulation.load, case.gpu, logits=None, layers=99, **settings)
-        converting = passed(load(source, REPACK_WRITE_PLAN=str(plan)))
+
+        def load(model: Path, **more: str) -> Run:
+            return passed(self.emulation.load(case.gpu, model, None, 99, **settings, **more))
+
+        converting = load(source, REPACK_WRITE_PLAN=str(plan))
         if case.gpu == ADRENO_830:
             self.hold_plan(plan, case.model)
         convert(source, container, plan=plan, force=True)
         layouts = Counter(tensor["layout"] for tensor in json.loads(plan.read_text())["tensors"])
         packed = layouts.total() - layouts.pop("raw")
 
-        direct = passed(load(container))
+        direct = load(container)
         require(rewrites(converting) >= packed > 0, "the trace missed the conversions of the GGUF's load")
         require(not direct.launches, f"loading the container launched {dict(direct.launches)}")
         staged = len(converting.buffers) - len(direct.buffers)
         require(staged >= packed, f"{packed} tensors are packed, but only {staged} staging buffers are gone")
         report = [
             " ".join(sorted(layouts)),
-            f"{packed} tensors packed; their load launches 0 kernels, the GGUF's {converting.launches.total()}",
+            f"{packed} tensors packed; their load launches no kernel, the GGUF's {converting.launches.total()}",
         ]
         if not case.decodes:
             return "\n".join(report)
 
         # In turns, so that both meet the same machine. The loads above filled the page cache.
-        turns = [[passed(load(model)).stdout.split() for model in (source, container)] for _ in range(3)]
+        turns = [[load(model).stdout.split() for model in (source, container)] for _ in range(3)]
         for name, samples in zip(("GGUF", "container"), zip(*turns, strict=True), strict=True):
             seconds, peak = (statistics.median(map(float, column)) for column in zip(*samples, strict=True))
             report.append(f"{name:9}  load {seconds:.2f} s, peak memory {peak / 2**20:.0f} MiB")
@@ -181,6 +184,15 @@ class Evidence:
         require(rewrites(run) and "so the backend converts them" in run.stderr, "no raw tensor was converted")
         require(actual == self.logits(ADRENO_830, source)[0], "the logits differ")
         return "the backend converts the raw tensors, and the logits are equal to the bit"
+
+    def load_modes(self) -> str:
+        source, container, modes = self.source("tied-head"), self.scratch / "model.rpk", ("none", "mmap", "dio")
+        convert(source, container, target=PRESET, force=True)
+        expected = self.logits(ADRENO_830, source)[0]
+        for mode in modes:
+            actual, run = self.logits(ADRENO_830, container, LOGITS_LOAD_MODE=mode)
+            require(actual == expected and f"load_mode = {mode}" in run.stderr, f"the logits differ with {mode}")
+        return f"the logits are equal to the bit with --load-mode {', '.join(modes)}"
 
     def refusals(self) -> str:
         source, container, plan = self.source("own-head"), self.scratch / "model.rpk", self.scratch / "plan.json"
@@ -214,16 +226,26 @@ class Evidence:
         source, container = self.source("smol-Q4_K_M"), self.scratch / "model.rpk"
         convert(source, container, target=PRESET, force=True)
         options = shlex.split("-ngl 99 -fa off -c 256 -t 1 -n 8 --temp 0 --single-turn --no-warmup --simple-io")
-        command = [self.emulation.programs / "llama-cli", *options, "-p", "The capital of France?", "-m"]
+        command: list[str | Path] = [
+            self.emulation.programs / "llama-cli",
+            *options,
+            "-p",
+            "The capital of France?",
+            "-m",
+        ]
         usual, run = (passed(self.emulation.run(ADRENO_830, [*command, model])) for model in (source, container))
         expected, actual = (re.findall(r"France\?\s+(.+)", r.stdout) for r in (usual, run))
-        require(actual and actual == expected, f"the answers differ:\n{usual.stdout}\n{run.stdout}")
+        require(
+            actual == expected and "Paris" in str(actual),
+            f"the answers differ, or are wrong:\n{usual.stdout}\n{run.stdout}",
+        )
         require(rewrites(usual) and run.launches and not rewrites(run), "weights were rewritten, or no kernel ran")
         return f"from the preset's container as from the GGUF, it answers {actual[0]!r}"
 
     def checks(self) -> dict[str, Callable[[], str]]:
         cases = {f"{case.model} on {case.gpu.name}": partial(self.case, case) for case in CASES}
-        return {**cases, "partly raw": self.partly_raw, "refusals": self.refusals, "llama-cli": self.llama_cli}
+        others = (self.partly_raw, self.load_modes, self.refusals, self.llama_cli)
+        return cases | {check.__name__.replace("_", "-"): check for check in others}
 
 
 def main() -> int:
