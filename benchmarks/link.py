@@ -13,7 +13,6 @@ import json
 import os
 import queue
 import shlex
-import shutil
 import statistics
 import subprocess
 import sys
@@ -61,9 +60,9 @@ def relay(rate: str, delay: str, report: str, *command: str) -> None:
 
 
 def verify(container: Path, *options: str) -> float:
-    program = shutil.which("repack", path=os.path.dirname(sys.executable)) or "repack"
+    command = [sys.executable, "-m", "repack", "verify", str(container), "--json", *options]
     start = time.perf_counter()
-    run = subprocess.run([program, "verify", container, "--json", *options], capture_output=True, text=True)
+    run = subprocess.run(command, capture_output=True, text=True)
     if run.returncode:
         sys.exit(run.stderr + run.stdout[-2000:])
     return time.perf_counter() - start

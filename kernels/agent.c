@@ -329,7 +329,7 @@ static int allocate(uint64_t slot, uint64_t size) {
     FIND(buffer, slot, EMPTY, "free");
     REQUIRE((size_t)size == size, "the buffer is too large for a 32-bit agent");
     void *handle = cl.CreateBuffer(context, CL_MEM_READ_WRITE, (size_t)size, NULL, &status);
-    CHECK(status, "clCreateBuffer");
+    if (status) return stop(FAILED, status, "allocating %llu bytes failed", (unsigned long long)size);
     *buffer = (Object){BUFFER, handle, (size_t)size};
     return 1;
 }

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import os
 import shlex
 import shutil
 import subprocess
@@ -10,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import pytest
+from support import require
 
 TESTS = Path(__file__).parent
 AGENT_SOURCE = TESTS.parent / "kernels" / "agent.c"
@@ -18,14 +17,9 @@ STRICT = ["-std=c99", "-O2", "-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "
 _scratch = tempfile.TemporaryDirectory(prefix="repack-agent-")
 
 
-def require(condition, what):
-    if not condition:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
-
-
 @functools.cache
 def build(compiler, source, *flags):
-    require(shutil.which(compiler), f"{compiler} is not installed")
+    require(shutil.which(compiler), compiler)
     output = Path(tempfile.mkdtemp(dir=_scratch.name)) / f"{source.stem}.exe"  # MinGW insists on the suffix
     subprocess.run([compiler, source, "-o", output, *flags], check=True)
     return output
@@ -37,14 +31,14 @@ def agent():
 
 def pyopencl_home():
     spec = importlib.util.find_spec("pyopencl")
-    require(spec, "pyopencl is not installed")
+    require(spec, "pyopencl")
     return Path(spec.origin).parent
 
 
 def loader():
     """The ICD loader in pyopencl's wheel. Through it the agent shares pyopencl's PoCL, and PoCL's kernel cache."""
     found = list(pyopencl_home().glob(".libs/libOpenCL*"))
-    require(found, "pyopencl was not installed from a Linux wheel")
+    require(found, "pyopencl's Linux wheel")
     return found[0]
 
 

@@ -8,7 +8,8 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from agent_support import AGENT_SOURCE, STRICT, TESTS, agent, build, command, loader, require, via, via_phone
+from agent_support import AGENT_SOURCE, STRICT, TESTS, agent, build, command, loader, via, via_phone
+from support import require
 
 from repack.formats.errors import DriverError, NoDeviceError
 from repack.kernels import remote
@@ -187,7 +188,7 @@ def test_it_builds_for_windows():
 
 def test_it_builds_for_arm_with_androids_paths_and_speaks_the_protocol():
     program = build("aarch64-linux-gnu-gcc", AGENT_SOURCE, *STRICT, "-D__ANDROID__", "-ldl", "-pthread")
-    require(shutil.which("qemu-aarch64"), "qemu-aarch64 is not installed")
+    require(shutil.which("qemu-aarch64"), "qemu-aarch64")
     with pytest.raises(NoDeviceError, match=r"no OpenCL driver.*\nLast words: .*libGLES_mali"):
         remote.list_devices(f"qemu-aarch64 -L /usr/aarch64-linux-gnu {program}", 120)
 
