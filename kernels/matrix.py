@@ -44,8 +44,15 @@ def default_product(offered: list[str], dims: Dims, tokens: int, positions: int)
     return batched[0] if batched and tokens > 1 and positions > dims.experts else offered[0]
 
 
+def _as_array(values: Any) -> Array:
+    try:
+        return np.asarray(values)
+    except ValueError:  # ragged lists, which the callers then refuse for their type
+        return np.asarray(values, object)
+
+
 def checked_indices(values: Any, stop: int, what: str) -> Array:
-    indices = np.asarray(values)
+    indices = _as_array(values)
     if indices.size and indices.dtype.kind not in "iu":
         raise UsageError(f"{what} must be integers, not {indices.dtype}")
     if indices.size and not 0 <= indices.min() <= indices.max() < stop:
@@ -174,7 +181,7 @@ class DeviceMatrix:
 
 
 def _floats(x: Any) -> Array:
-    array = np.asarray(x)
+    array = _as_array(x)
     if array.dtype.kind not in "fiu":
         raise UsageError(f"x must hold numbers, not {array.dtype}; a pyopencl array must be of this device's context")
     return np.ascontiguousarray(array, np.float32)

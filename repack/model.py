@@ -47,18 +47,19 @@ def _declared(layout: Layout, dims: Dims, planes: Mapping[str, Array]) -> dict[s
     }
 
 
+def _flat(planes: Mapping[str, Array], name: str, nbytes: int, shape: tuple[int, ...]) -> Array:
+    if name not in planes or np.asarray(planes[name]).nbytes != nbytes:
+        raise UsageError(f"the shape {list(shape)} needs a plane {name!r} of {nbytes} bytes; check it and the layout")
+    return np.ascontiguousarray(planes[name]).reshape(-1).view(np.uint8)
+
+
 def flat_planes(
     layout_id: str, shape: tuple[int, ...], planes: Mapping[str, Array], for_kernels: bool = False
 ) -> tuple[Layout, Dims, dict[str, Array]]:
     """Check a caller's planes against the layout, and give them as flat bytes."""
     layout = _layout(layout_id)
-    dims, flat = _dims(layout, tuple(shape)), {}
-    for plane in layout.kernel_planes if for_kernels else layout.planes:
-        size = layout.plane_bytes(plane, dims)
-        if plane.name not in planes or np.asarray(planes[plane.name]).nbytes != size:
-            raise UsageError(f"{layout.id} of the shape {list(shape)} needs a plane {plane.name!r} of {size} bytes")
-        flat[plane.name] = np.ascontiguousarray(planes[plane.name]).reshape(-1).view(np.uint8)
-    return layout, dims, flat
+    dims, needed = _dims(layout, tuple(shape)), layout.kernel_planes if for_kernels else layout.planes
+    return layout, dims, {p.name: _flat(planes, p.name, layout.plane_bytes(p, dims), shape) for p in needed}
 
 
 def pack(blocks: Array, layout: str) -> dict[str, Array]:
@@ -115,11 +116,12 @@ class Tensor:
 
     def _source_rows(self, rows: Array, columns: int) -> Array:
         kind = TYPES[self.type]
+        row_bytes = kind.row_bytes(columns)
         blocks = np.empty((len(rows) * columns // kind.weights, kind.nbytes), np.uint8)
         if not len(blocks):
             return blocks
-        if RAW in self.planes:
-            return self.planes[RAW].reshape(-1).view(np.uint8).reshape(-1, kind.row_bytes(columns))[rows]
+        if self.layout == RAW:
+            return _flat(self.planes, RAW, kind.tensor_bytes(self.shape), self.shape).reshape(-1, row_bytes)[rows]
         layout, dims, planes = flat_planes(self.layout, self.shape, self.planes)
         for plane in layout.planes:
             view = packing.by_rows(layout, plane, dims, planes[plane.name])

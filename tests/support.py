@@ -59,6 +59,10 @@ def decoded(tensor):
     return gguf.dequantize(tensor.data, gguf.GGMLQuantizationType[tensor.type.upper()])
 
 
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
 def string(text):
     data = text.encode("utf-8", "surrogateescape")
     return struct.pack("<Q", len(data)) + data
@@ -144,6 +148,29 @@ class Borrowed:
 
     def close(self):
         pass
+
+
+class Recording(Borrowed):
+    """Notes each launch's kernel."""
+
+    def __init__(self, device, **limits):
+        super().__init__(device, **limits)
+        self._labels = []
+
+    def launch(self, kernel, *arguments):
+        self._labels.append(kernel.label)
+        self._device.launch(kernel, *arguments)
+
+    def take_products(self):
+        """For each product since the last call, matvec or matmul."""
+        labels, self._labels = self._labels, []
+        return [label[:6] for label in labels if label.startswith("mat")]
+
+    def opened(self):
+        import repack
+        from repack.kernels import discovery
+
+        return repack.Device(discovery.suite_for(self))
 
 
 def verify_on(device, path, **options):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import Borrowed, container_of, decoded, ragged_shape, verify_on, weights, write_gguf
+from support import Borrowed, container_of, decoded, ragged_shape, relative_error, verify_on, weights, write_gguf
 
 import repack
 from repack.formats.layouts import LAYOUTS
@@ -11,10 +11,6 @@ from repack.kernels import discovery
 
 def load(device, path, name="t0", portable=False):
     return repack.Device(discovery.suite_for(device, portable)).load(repack.open(path).tensors[name])
-
-
-def relative_error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 def q8_1_values(x):
