@@ -78,6 +78,8 @@ class Vocabulary:
             if not text.endswith("\N{REPLACEMENT CHARACTER}"):
                 pending = []
                 yield text
+        if pending:
+            yield text
 
 
 class HostMatrix:
