@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import struct
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -158,19 +157,6 @@ class OpenCLDevice(Device):
         if array.context != self.context:
             raise UsageError("the array belongs to another OpenCL context; open the device with that context's queue")
         return _Arrays(self.queue, arrays)
-
-    def elapsed(self, enqueue: Callable[[], object]) -> float:
-        """The launches wait behind a gate until all are queued, since Python is slower than a small kernel."""
-        self.finish()
-        gate = cl.UserEvent(self.context)
-        cl.enqueue_barrier(self.queue, wait_for=[gate])
-        try:
-            enqueue()
-        finally:
-            start = time.perf_counter()
-            gate.set_status(cl.command_execution_status.COMPLETE)
-        self.finish()
-        return time.perf_counter() - start
 
     def close(self) -> None:
         self.finish()

@@ -19,7 +19,8 @@ _DOT_PRODUCTS = {
 }
 _READER = ("block", "readers/{family}")
 _INCLUDES = {
-    "matvec": _READER,
+    "quantize": ("q8_1",),
+    "matvec": (*_READER, "q8_1"),
     "matmul_dp4a": (*_READER, "tile"),
     "matmul_mma": (*_READER, "tile"),
     "matmul_f32": _READER,
@@ -27,6 +28,8 @@ _INCLUDES = {
     "compare_weights": (*_READER, "reference"),
     "check_products": ("reference",),
 }
+_MOST_ROWS = 64
+_GROUPS_A_UNIT = 4
 _TILE_ROWS = {"matmul_dp4a": 64, "matmul_mma": 128}
 
 
@@ -89,38 +92,44 @@ class OpenCLSuite(Suite):
             batched.insert(0 if "fast_images" in self.features else len(batched), "matmul_dp4a+image")
         return ["matvec", *batched] + ["matmul_f32"] * (not routed)
 
+    def quantizes(self, product: str) -> bool:
+        return product != "matmul_f32"
+
     def multiply(self, product: str, parts: Sequence[Part], job: Job) -> None:
-        if product == "matmul_f32":
+        if product == "matvec":
+            for part in parts:
+                self._matvec(part, job)
+        elif product == "matmul_f32":
             for part in parts:
                 groups = ceil_div(job.positions, 16), ceil_div(part.dims.rows, 64)
                 self.run(product, part.layout, groups, 64, *part.planes, job.x, *job.output(part), job.positions)
-            return
-        x = self.quantize(job.x, job.positions // job.picks * parts[0].dims.columns // 32)
-        for part in parts:
-            if product == "matvec":
-                self._matvec(part, job, x)
-            else:
+        else:
+            x = self.quantize(job.x, job.positions // job.picks * parts[0].dims.columns // 32)
+            for part in parts:
                 self._batched(product, part, job, x)
 
-    def _matvec(self, part: Part, job: Job, x: tuple[Buffer, Buffer]) -> None:
+    def _matvec(self, part: Part, job: Job) -> None:
         info, rows = self.device.info, part.dims.rows
         items = 1 << min(256, info.max_work_items).bit_length() - 1
-        # Fewer rows to a group give more groups, until the device is full or each item has just one step left.
-        group_rows, steps = min(64, items), ceil_div(part.dims.columns, 256)
-        while group_rows < items and items // group_rows > steps:
-            group_rows *= 2
-        while group_rows > 8 and items // group_rows < steps:
-            if ceil_div(rows, group_rows) * job.positions >= 4 * info.compute_units:
+        # More rows to a group share its quantising. Fewer give more groups, while there are turns for the items.
+        group_rows, turns = items, min(32, ceil_div(part.dims.columns, 256))
+        while group_rows > 1 and items // group_rows * 2 <= turns:
+            if (
+                group_rows <= _MOST_ROWS
+                and ceil_div(rows, group_rows) * job.positions >= _GROUPS_A_UNIT * info.compute_units
+            ):
                 break
             group_rows //= 2
         bank = (part.region.experts.start, part.dims.experts if job.ids else 0, job.picks)
-        arguments = (*part.planes, *x, job.ids or job.x, *job.output(part), *bank, group_rows)
+        arguments = (*part.planes, job.x, job.ids or job.x, *job.output(part), *bank, group_rows)
         self.run("matvec", part.layout, (ceil_div(rows, group_rows), job.positions), items, *arguments)
 
     def route(self, part: Part, ids: Buffer, positions: int) -> Routing:
         tiles = positions // 32 + min(part.dims.experts, positions)
         buffers = self.scratch("slots", 128 * tiles), self.scratch("experts", 2 * tiles), self.scratch("count", 4)
-        items, bank = min(256, self.device.info.max_work_items), (part.region.experts.start, part.dims.experts)
+        # A kernel may be allowed fewer items than the device's limit; only NVIDIA's is known to hold for this one.
+        items = min(1024 if "mma" in self.features else 256, self.device.info.max_work_items)
+        bank = part.region.experts.start, part.dims.experts
         self.run("route", None, (1, 1), items, ids, *buffers, positions, *bank)
         return Routing(*buffers, tiles)
 

@@ -85,6 +85,10 @@ class Suite(ABC):
     def multiply(self, product: str, parts: Sequence[Part], job: Job) -> None:
         """Queue one of `products` over all parts of a tensor."""
 
+    def quantizes(self, product: str) -> bool:
+        """Whether the product rounds its activations to q8_1."""
+        return "dp4a" in product
+
     def route(self, part: Part, ids: Buffer, positions: int) -> Routing | None:
         """Queue the routing that the batched products use, if this API has any."""
         return None

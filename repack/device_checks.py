@@ -112,7 +112,8 @@ class Subject:
         suite, positions = self.suite, len(case.ids)
         ids, y = suite.put("ids", case.ids), suite.scratch("y", 4 * positions * self.dims.rows)
         suite.fill(y, positions * self.dims.rows, POISON)
-        job = Job(suite.put("x", case.x), ids if routed else None, y, positions, case.picks, self.dims.rows)
+        x = probes.unrounded(case.x, self.rng) if suite.quantizes(product) else case.x
+        job = Job(suite.put("x", x), ids if routed else None, y, positions, case.picks, self.dims.rows)
         suite.multiply(product, [self.part], job)
         return job
 
@@ -169,7 +170,8 @@ class Subject:
         suite.device.write(job.y, np.array([right + 3 * bound], np.float32), 4 * planted)
 
         def launch(verdict: Buffer) -> int:
-            inputs = self._source, job.x, suite.put("windows", case.windows), suite.scratch("ids", 4), job.y
+            x = suite.put("x", case.x) if suite.quantizes(product) else job.x
+            inputs = self._source, x, suite.put("windows", case.windows), suite.scratch("ids", 4), job.y
             arguments = (*inputs, verdict, *self.dims[1:], job.positions, job.picks, planted)
             return suite.run_flat("check_products", self.layout, job.positions * self.dims.rows, *arguments)
 
@@ -192,7 +194,7 @@ class Subject:
         if failure := check_quantizer(self.suite, self.rng):
             return failure
         for product in products:
-            batched = product != products[0]
+            batched = not product.startswith("matvec")
             for case in probes.thorough(self.layout, self.dims, routed, batched, self.rng):
                 if routed and batched:
                     failure = check_router(self.suite, self.part, case.ids)

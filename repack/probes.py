@@ -50,6 +50,14 @@ def probe_rows(layout: Layout, columns: int, windows: list[tuple[int, int]], rng
     return x.reshape(len(windows), columns)
 
 
+def unrounded(x: Array, rng: np.random.Generator) -> Array:
+    """Other activations that q8_1 must round to the same probes, so that a product's own rounding is tested too."""
+    blocks = x.reshape(-1, 32)
+    largest = np.abs(blocks).max(axis=1, keepdims=True)
+    noise = (rng.random(blocks.shape, np.float32) - np.float32(0.5)) * (largest * np.float32(0.9 / 127))
+    return np.where(np.abs(blocks) == largest, blocks, blocks + noise).reshape(x.shape)
+
+
 def _case(layout: Layout, dims: Dims, windows: list[tuple[int, int]], ids: Array, rng: np.random.Generator) -> Case:
     x = probe_rows(layout, dims.columns, windows, rng)
     return Case(x, np.array(windows, np.uint32), ids.reshape(-1).astype(np.uint32), ids.size // len(windows))

@@ -25,7 +25,7 @@ def failure_of(tmp_path, device_for):
 
 @pytest.mark.parametrize("kernel", ["matvec", "matmul_dp4a", "matmul_f32"])
 def test_a_wrong_index_in_one_kernel(kernel, failure_of):
-    failure = failure_of("tiled.q4_k", (kernel, "granule = b % 8;", "granule = b % 8 ^ (m == 69);"))
+    failure = failure_of("tiled.q4_k", (kernel, "granule = j;", "granule = j ^ (m == 69);"))
     assert (failure.check, failure.kernel) == ("kernels", f"{kernel}[tiled.q4_k]")
     assert (failure.expert, failure.row) == (0, 69) and failure.column is not None
     assert failure.expected != failure.actual
@@ -71,20 +71,25 @@ def test_one_block_dropped_from_one_row_at_k_14336(kernel, tmp_path, device_for)
     blocks[29, 37 * 144 :][:4] = np.array([2.0**-22] * 2, "<f2").view(np.uint8)  # far below a dense product's bound
     tensor = weights("t0", "q4_k", shape)._replace(data=blocks)
     path = repack.convert(write_gguf(tmp_path / "m.gguf", [tensor])).output
-    edit = kernel, "SCALARS(scales),", "(m == 29 && b == 301 ? (float2)(0.0f) : SCALARS(scales)),"
+    edit = kernel, "SCALARS(scales),", "(m == 29 && 8 * eight + j == 301 ? (float2)(0.0f) : SCALARS(scales)),"
     failure = verify_on(Borrowed(device_for("opencl"), [edit]), path).tensors[0].failures[0]
     assert (failure.kernel, failure.row, failure.column // 32) == (f"{kernel}[tiled.q4_k]", 29, 301)
     assert (failure.expected, failure.actual) == (decoded(tensor)[29, failure.column], 0)
 
 
+@pytest.mark.parametrize("kernel", ["quantize", "matvec"])  # the second has a quantiser inside it
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("127.0f / largest : 0.0f", "0.0f : 0.0f"), ("rint(values", "trunc(values"), ("sums += four", "sums += four / 2")],
-    ids=["zeros", "truncates", "wrong sum"],
+    [
+        ("127.0f / largest : 0.0f", "0.0f : 0.0f"),
+        ("= low * factor +", "= trunc(low * factor) +"),
+        ("scale * sum)", "0.0f)"),
+    ],
+    ids=["zeros", "truncates", "no sum"],
 )
-def test_a_broken_quantiser(old, new, failure_of):
-    failure = failure_of("moe.q5_0", ("quantize", old, new))
-    assert (failure.check, failure.kernel) == ("kernels", "quantize")
+def test_a_broken_quantiser(kernel, old, new, failure_of):
+    failure = failure_of("moe.q5_0", (kernel, old, new))
+    assert failure.check == "kernels" and failure.kernel.startswith(kernel)
 
 
 @pytest.mark.parametrize(

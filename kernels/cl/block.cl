@@ -1,7 +1,9 @@
 // What every layout's reader returns, and the decoding that depends on the type alone.
 //
-// A reader defines `Block read_block(PLANE_PARAMS, uint M, uint K, uint e, uint m, uint b)`: block b of row m of
-// expert e, in a tensor of M rows (before padding) and K columns. PLANE_PARAMS names the layout's planes.
+// A reader defines `Block read_block(READ_PARAMS)`: block 8 * eight + j of row m of expert e, in a tensor of M rows
+// (before padding) and K columns. PLANE_PARAMS names the layout's planes. The block comes as two numbers so that a
+// kernel that unrolls j reads what eight blocks share just once.
+#define READ_PARAMS PLANE_PARAMS, uint M, uint K, uint e, uint m, uint eight, uint j
 
 // 32 weights: weight i is scale[i / 16] * (signed byte i of codes) - min.
 typedef struct {
@@ -13,8 +15,10 @@ typedef struct {
 #if defined(Q4_K) || defined(Q5_K) || defined(Q6_K)
 #define K_QUANT
 #define BLOCKS_PER_D 8
+#define SOURCE_BLOCK eight
 #else
 #define BLOCKS_PER_D 1
+#define SOURCE_BLOCK (8 * eight + j)
 #endif
 #if defined(Q5_0) || defined(Q5_1) || defined(Q5_K)
 #define HIGH_BITS 1
@@ -48,6 +52,8 @@ typedef struct {
 #else
 #define SUB_SCALES(i) (uint4)(0u)
 #endif
+
+uint nth(uint4 words, uint i) { return i & 2 ? (i & 1 ? words.w : words.z) : (i & 1 ? words.y : words.x); }
 
 float exponent_scale(uint e) { return as_float(e < 2 ? 0x00200000u << e : (e - 1) << 23); }
 
@@ -138,19 +144,19 @@ uint8 linear_codes(uint4 q, uint2 qh) {
 #define TRANSPOSED_CODES(block, rows, m) \
     linear_codes(LOW_WORDS((block) * 4 * (rows) + (m), rows), HIGH_WORDS((block) * HIGH_BITS * (rows) + (m), rows))
 
-// Block b, from its codes and the source's own scales.
-Block with_source_scales(uint8 codes, float2 scalars, uint4 s, uint b) {
+// Block j of its eight, from its codes and the source's own scales.
+Block with_source_scales(uint8 codes, float2 scalars, uint4 s, uint j) {
     Block block = {codes, scalars.xx, scalars.y};
 #if defined(Q4_0)
     block.min = 8.0f * scalars.x;
 #elif defined(Q5_0)
     block.min = 16.0f * scalars.x;
 #elif defined(Q6_K)
-    const uint pair = (b & 4 ? (b & 2 ? s.w : s.z) : (b & 2 ? s.y : s.x)) >> (b & 1) * 16;
+    const uint pair = nth(s, j / 2) >> j % 2 * 16;
     block.scale *= convert_float2(as_int2((uint2)(pair << 24, pair << 16)) >> 24);
 #elif defined(K_QUANT)
-    const uint2 four = b & 4 ? ((uint2)(s.z, s.z >> 4) & 0x0F0F0F0Fu) | (s.xy >> 2 & 0x30303030u) : s.xy & 0x3F3F3F3Fu;
-    const float2 factors = convert_float2(four >> (b & 3) * 8 & 0xFFu);
+    const uint2 four = j < 4 ? s.xy & 0x3F3F3F3Fu : ((uint2)(s.z, s.z >> 4) & 0x0F0F0F0Fu) | (s.xy >> 2 & 0x30303030u);
+    const float2 factors = convert_float2(four >> j % 4 * 8 & 0xFFu);
     block.scale *= factors.x;
     block.min *= factors.y;
 #endif

@@ -9,7 +9,7 @@ void compare_weights(PLANE_PARAMS, global const uchar *restrict source, global u
     count_group(verdict);
     if (row >= rows) return;
     for (uint b = first; b < min(first + 8, B); b++) {
-        const Block block = read_block(PLANES, M, K, row / M, row % M, b);
+        const Block block = read_block(PLANES, M, K, row / M, row % M, first / 8, b - first);
         int16 differs = 0;
         for (uint side = 0; side < 2; side++) {
             const Reference r = reference(source_row(source, K, row), 2 * b + side);

@@ -5,8 +5,8 @@ void dequantize(PLANE_PARAMS, global const uint *restrict rows, global float16 *
                 uint count) {
     const size_t item = get_global_id(1) * get_global_size(0) + get_global_id(0);
     if (item / (K / 32) >= count) return;
-    const uint row = rows[item / (K / 32)];
-    const Block block = read_block(PLANES, M, K, row / M, row % M, item % (K / 32));
+    const uint row = rows[item / (K / 32)], b = item % (K / 32);
+    const Block block = read_block(PLANES, M, K, row / M, row % M, b / 8, b % 8);
     out[2 * item] = half_block_weights(block, 0);
     out[2 * item + 1] = half_block_weights(block, 1);
 }

@@ -1,6 +1,7 @@
 // The integer dot product: the device's instruction where it has one, else plain code.
 
 #ifdef ON_CPU
+#pragma clang diagnostic ignored "-Wpsabi"  // a warning about vectors wider than the registers
 #define UNROLL  // unrolling keeps arrays in a GPU's registers; on a CPU it only slows the compiler
 #else
 #define UNROLL _Pragma("unroll")

@@ -27,10 +27,10 @@ void matmul_dp4a(PLANE_PARAMS, TILE_PARAMS) {
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         for (uint j = 0; j < blocks; j++) {
-            const Block block = read_block(PLANES, M, K, e, min(m, M - 1), first + j);
-            UNROLL for (uint eight = 0; eight < 32; eight += 8) {
-                if (eight >= used) continue;
-                UNROLL for (uint s = eight; s < eight + 8; s++) {
+            const Block block = read_block(PLANES, M, K, e, min(m, M - 1), first / 8, first % 8 + j);
+            UNROLL for (uint group = 0; group < 32; group += 8) {
+                if (group >= used) continue;
+                UNROLL for (uint s = group; s < group + 8; s++) {
                     const uint8 codes = (uint8)(staged_codes[s][2 * j], staged_codes[s][2 * j + 1]);
                     sums[s] = add_block(sums[s], block, codes, staged_scales[s][j]);
                 }

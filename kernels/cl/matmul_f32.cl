@@ -16,7 +16,7 @@ void matmul_f32(PLANE_PARAMS, global const float16 *restrict x, global float *re
             if (i % 8 / 2 < blocks) staged[i / 8][i % 8] = x[((size_t)(first_n + i / 8) * B + first) * 2 + i % 8];
         barrier(CLK_LOCAL_MEM_FENCE);
         for (uint j = 0; j < blocks; j++) {
-            const Block block = read_block(PLANES, M, K, 0, min(m, M - 1), first + j);
+            const Block block = read_block(PLANES, M, K, 0, min(m, M - 1), first / 8, first % 8 + j);
             const float16 low = half_block_weights(block, 0), high = half_block_weights(block, 1);
             UNROLL for (uint n = 0; n < 16; n++)
                 if (n < used) sums[n] += sum16(low * staged[n][2 * j] + high * staged[n][2 * j + 1]);

@@ -4,7 +4,8 @@
                                 DOWN(plane, i + 4), DOWN(plane, i + 5), DOWN(plane, i + 6), DOWN(plane, i + 7))
 #define WORD(plane, i) (DOWN(plane, i) | DOWN(plane, i + 1) << 8 | DOWN(plane, i + 2) << 16 | DOWN(plane, i + 3) << 24)
 
-Block read_block(PLANE_PARAMS, uint M, uint K, uint e, uint m, uint b) {
+Block read_block(READ_PARAMS) {
+    const uint b = 8 * eight + j;
     uint8 codes = EIGHT(q_plane, 8 * b);
 #ifndef Q8_0
     uint2 qh = 0u;
@@ -16,11 +17,11 @@ Block read_block(PLANE_PARAMS, uint M, uint K, uint e, uint m, uint b) {
     codes = linear_codes(codes.even | codes.odd << 16, qh);
 #endif
 #if defined(Q4_K)  // s [S, 12, M]
-    const uint4 s = (uint4)(WORD(s_plane, b / 8 * 12), WORD(s_plane, b / 8 * 12 + 4), WORD(s_plane, b / 8 * 12 + 8), 0u);
+    const uint4 s = (uint4)(WORD(s_plane, 12 * eight), WORD(s_plane, 12 * eight + 4), WORD(s_plane, 12 * eight + 8), 0u);
 #elif defined(Q6_K)  // s [B, M, 2]: only this block's pair, so put it in every place
     const uint4 s = DOWN(((global const ushort *)s_plane), b) * 0x10001u;
 #else  // s [M, S, 12]
-    const uint4 s = SUB_SCALES((size_t)m * (K / 256) + b / 8);
+    const uint4 s = SUB_SCALES((size_t)m * (K / 256) + eight);
 #endif
-    return with_source_scales(codes, SCALARS((size_t)(b / BLOCKS_PER_D) * M + m), s, b);
+    return with_source_scales(codes, SCALARS((size_t)SOURCE_BLOCK * M + m), s, j);
 }

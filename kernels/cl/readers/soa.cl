@@ -1,9 +1,8 @@
 // soa: each field of the source block is a plane [E, M, blocks in a row, bytes]. Codes are in GGUF's order.
 #define BYTES32(plane, i) ((global const uint8 *)plane)[i]
 
-Block read_block(PLANE_PARAMS, uint M, uint K, uint e, uint m, uint b) {
-    const size_t at = ((size_t)e * M + m) * (K / 32 / BLOCKS_PER_D) + b / BLOCKS_PER_D;
-    const uint j = b % 8;
+Block read_block(READ_PARAMS) {
+    const size_t at = ((size_t)e * M + m) * (K / 32 / BLOCKS_PER_D) + SOURCE_BLOCK;
     uint8 low, high = 0u;
 #if defined(Q8_0)
     low = BYTES32(q_plane, at);
@@ -22,5 +21,5 @@ Block read_block(PLANE_PARAMS, uint M, uint K, uint e, uint m, uint b) {
     high = spread_high_bits((uint2)(((global const uint *)qh_plane)[at], 0u));
 #endif
 #endif
-    return with_source_scales(join_codes(low, high), SCALARS(at), SUB_SCALES(at), b);
+    return with_source_scales(join_codes(low, high), SCALARS(at), SUB_SCALES(at), j);
 }
