@@ -78,14 +78,16 @@ def test_the_kernels_follow_the_f32_run(model, target, tmp_path, device_for, mon
 
 def test_generate_prints_the_prompt_and_its_continuation(tmp_path):
     path = converted(tmp_path, "llama with a head")
-    command = [sys.executable, "-X", "utf8", ROOT / "examples" / "generate.py", path, "--prompt", "the tide", "-n", "6"]
+    command = [sys.executable, "-X", "utf8", ROOT / "examples" / "generate.py", path, "--prompt", "the sea", "-n", "3"]
     printed = subprocess.run(command, capture_output=True, check=True).stdout.decode()
 
     opened = repack.open(path)
     vocabulary = generate.Vocabulary(opened.metadata)
-    tokens = vocabulary.encode("the tide")
-    for _ in range(6):  # from the start each time, so without the cache of keys and values
-        tokens.append(int(quality.logits(opened, generate.HostMatrix, tokens)[-1].argmax()))
+    tokens = vocabulary.encode("the sea")
+    for _ in range(3):  # from the start each time, so without the cache of keys and values
+        logits = quality.logits(opened, generate.HostMatrix, tokens)[-1]
+        assert np.diff(np.sort(logits))[-1] > 0.2, "choose a prompt whose continuation rounding cannot change"
+        tokens.append(int(logits.argmax()))
     assert printed == vocabulary.tokenizer.decode(tokens[1:], skip_special_tokens=False) + "\n"
 
 
