@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from repack.formats.blocks import TYPES, ZERO_CODE, BlockType
@@ -53,7 +53,10 @@ class Stream(NamedTuple):
     factor: int = 0
 
 
-@dataclass(frozen=True)
+_remembered = lru_cache(maxsize=4096)  # every piece asks the same few questions
+
+
+@dataclass(frozen=True, eq=False)
 class Plane:
     """Axes are those of docs/layouts.md: E, M, K, K/n, B, S, numbers, and T and R for a tile and a row in it."""
 
@@ -63,6 +66,7 @@ class Plane:
     stream: Stream
     for_restore: bool = False  # no kernel reads it
 
+    @_remembered
     def shape(self, dims: Dims) -> tuple[int, ...]:
         experts, rows, columns = dims
         sizes = {"E": experts, "M": rows, "T": rows // TILE, "R": TILE, "K": columns}
@@ -75,6 +79,7 @@ class Plane:
     def nbytes(self, dims: Dims) -> int:
         return math.prod(self.shape(dims)) * ITEM_SIZES[self.dtype]
 
+    @_remembered
     def interleaving(self, dims: Dims) -> tuple[int, int]:
         """(group, unit): the plane takes `unit` bytes from each of `group` rows in turn. A group of 1 is row order."""
         axes, shape = self.axes.split(), self.shape(dims)
@@ -83,7 +88,7 @@ class Plane:
         return (1 if axes[:row_axis] in ([], ["E"]) else shape[row_axis]), unit
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     family: str
     type: BlockType
@@ -108,12 +113,14 @@ class Layout:
         """Whether a weight differs from the source's by the rounding of a merged scale to f16."""
         return any(plane.stream.op in (Op.K_SCALES, Op.Q6_SCALES) for plane in self.planes)
 
+    @_remembered
     def padded(self, dims: Dims) -> Dims:
         return dims._replace(rows=whole_tiles(dims.rows)) if self.pads_rows else dims
 
     def plane_shape(self, plane: Plane, dims: Dims) -> tuple[int, ...]:
         return plane.shape(self.padded(dims))
 
+    @_remembered
     def plane_bytes(self, plane: Plane, dims: Dims) -> int:
         return plane.nbytes(self.padded(dims))
 

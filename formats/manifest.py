@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from repack.formats import header, limits
@@ -56,7 +57,7 @@ class Record:
     def layout_id(self) -> str:
         return self.layout.id if self.layout else RAW
 
-    @property
+    @cached_property
     def dims(self) -> Dims:
         dims = matrix_dims(self.type, self.shape)
         assert dims, "only a matrix has a layout"

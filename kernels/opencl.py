@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import struct
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,6 +21,7 @@ from repack.kernels.opencl_info import describe
 from repack.kernels.pinned import PinnedWriter
 
 _PAGE = 4096
+_BUSY_SECONDS = 0.02
 _PINNED_FROM = 1 << 19  # below this, the driver's own staging is as quick
 
 
@@ -157,6 +160,37 @@ class OpenCLDevice(Device):
         if array.context != self.context:
             raise UsageError("the array belongs to another OpenCL context; open the device with that context's queue")
         return _Arrays(self.queue, arrays)
+
+    def elapsed(self, enqueue: Callable[[], object]) -> float:
+        """A GPU runs a small kernel faster than Python, or even the driver, can launch it. So the launches wait behind
+        a gate until all are queued, and then behind some busywork while the driver passes them on."""
+        if self.info.type != "gpu":
+            return super().elapsed(enqueue)
+        ballast, fills = self._busywork
+        self.finish()
+        gate = cl.UserEvent(self.context)
+        cl.enqueue_barrier(self.queue, wait_for=[gate])
+        try:
+            busy = [self._fill(ballast) for _ in range(fills)]
+            enqueue()
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
+        self.queue.flush()
+        busy[-1].wait()
+        start = time.perf_counter()
+        self.finish()
+        return time.perf_counter() - start
+
+    def _fill(self, buffer: Buffer) -> Any:
+        return cl.enqueue_fill_buffer(self.queue, buffer.handle, np.uint32(0), 0, buffer.nbytes)
+
+    @functools.cached_property
+    def _busywork(self) -> tuple[Buffer, int]:
+        """A buffer, and how often to fill it."""
+        ballast = self.allocate(min(self.info.max_buffer // 16 * 4, 1 << 30))
+        self._fill(ballast).wait()
+        seconds = Device.elapsed(self, lambda: self._fill(ballast))
+        return ballast, 1 + int(_BUSY_SECONDS / seconds)
 
     def close(self) -> None:
         self.finish()

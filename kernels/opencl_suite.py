@@ -28,8 +28,6 @@ _INCLUDES = {
     "compare_weights": (*_READER, "reference"),
     "check_products": ("reference",),
 }
-_MOST_ROWS = 64
-_GROUPS_A_UNIT = 4
 _TILE_ROWS = {"matmul_dp4a": 64, "matmul_mma": 128}
 
 
@@ -114,10 +112,8 @@ class OpenCLSuite(Suite):
         # More rows to a group share its quantising. Fewer give more groups, while there are turns for the items.
         group_rows, turns = items, min(32, ceil_div(part.dims.columns, 256))
         while group_rows > 1 and items // group_rows * 2 <= turns:
-            if (
-                group_rows <= _MOST_ROWS
-                and ceil_div(rows, group_rows) * job.positions >= _GROUPS_A_UNIT * info.compute_units
-            ):
+            groups = ceil_div(rows, group_rows) * job.positions
+            if group_rows <= 64 and groups >= 1.5 * info.compute_units:
                 break
             group_rows //= 2
         bank = (part.region.experts.start, part.dims.experts if job.ids else 0, job.picks)

@@ -28,42 +28,19 @@ from repack.synthetic import random_blocks
 _PICKS = 8
 _LARGEST_PLANE = 512 * MIB
 _PAST_THE_CACHE = 256 * MIB
-_SHORT_SECONDS = 3e-4
 _SECONDS_A_ROUND = 0.02
 
 
-def _elapsed(suite: Suite, enqueue: Callable[[int], object], turns: range, ahead: int = 0) -> float:
-    """The time for those turns, after `ahead` long fills."""
-
-    def enqueue_all() -> None:
-        for _ in range(ahead):
-            suite.fill(*_ballast(suite), 0)
-        for turn in turns:
-            enqueue(turn)
-
-    return suite.device.elapsed(enqueue_all)
-
-
-def _ballast(suite: Suite) -> tuple[Buffer, int]:
-    words = min(_PAST_THE_CACHE, suite.device.info.max_buffer) // 16 * 4
-    return suite.scratch("ballast", 4 * words), words
-
-
 def seconds_each(suite: Suite, enqueue: Callable[[int], object]) -> float:
-    """The median over five rounds. `enqueue` gets a number that counts up, with which to rotate its inputs.
-
-    A GPU runs a small kernel faster than Python launches it. So it is kept busy while the launches are queued, and
-    the time of that work is taken off.
-    """
+    """The median over five rounds. `enqueue` gets a number that counts up, with which to rotate its inputs."""
     enqueue(0)
-    once = _elapsed(suite, enqueue, range(1, 2))
-    repeats, ahead = max(1, min(100, int(_SECONDS_A_ROUND / once))), 0
-    rounds = [range(2 + index * repeats, 2 + (index + 1) * repeats) for index in range(5)]
-    if suite.device.info.type == "gpu" and once < _SHORT_SECONDS:
-        fill = min(_elapsed(suite, enqueue, range(0), 4) for _ in range(2)) / 4
-        ahead = 1 + int(2 * _elapsed(suite, enqueue, rounds[0]) / fill)
-    busy = statistics.median(_elapsed(suite, enqueue, range(0), ahead) for _ in rounds) if ahead else 0
-    return max(1e-9, statistics.median(_elapsed(suite, enqueue, turns, ahead) for turns in rounds) - busy) / repeats
+    once = suite.device.elapsed(lambda: enqueue(1))
+    repeats = max(1, min(100, int(_SECONDS_A_ROUND / once)))
+
+    def one_round(first: int) -> float:
+        return suite.device.elapsed(lambda: [enqueue(first + index) for index in range(repeats)]) / repeats
+
+    return statistics.median(one_round(2 + index * repeats) for index in range(5))
 
 
 def copy_bandwidth(suite: Suite) -> float:

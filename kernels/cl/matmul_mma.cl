@@ -40,7 +40,8 @@ float4 mma32(uint4 w, uint2 x) {
 // Adds the four staged blocks to the sums of 16 slots, from slot `first` on: sums[8 slots][16 rows].
 void add_staged(float4 sums[2][2], local const Staged *staged, uint first) {
     const uint lane = get_local_id(0) % 32, top = get_local_id(0) - lane;
-    UNROLL for (uint j = 0; j < 4; j++) {
+#pragma unroll 1  // unrolled, it takes twice the registers
+    for (uint j = 0; j < 4; j++) {
         const uint4 x = load_matrices(&staged->x_codes[j][lane / 8 % 2][first + lane / 16 * 8 + lane % 8]);
         UNROLL for (uint h = 0; h < 2; h++) {
             const uint4 w = load_matrices(&staged->w_codes[j][lane / 16][top + 16 * h + lane % 16]);
