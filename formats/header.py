@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ U32, BOOL, STRING, ARRAY, U64 = 4, 7, 8, 9, 10
 ALIGNMENT_KEY = "general.alignment"
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
+_LONGEST_TENSOR = 8 + limits.NAME_BYTES + 4 + 4 * 8 + 4 + 8  # name, rank, shape, type and offset
 _DAMAGED = "the file is damaged, so fetch it again"
 
 
@@ -191,7 +192,7 @@ def _check_version(version: int) -> None:
         raise InputError(f"is GGUF version {version}, and repack reads 2 and 3; upgrade repack, or fetch it again")
 
 
-def _check_placement(tensors: list[TensorInfo], alignment: int, room: int) -> None:
+def _placed(tensors: Iterable[TensorInfo], alignment: int) -> Iterator[TensorInfo]:
     """Like ggml, require the tensors to follow each other in order."""
     names, end, previous = set(), 0, ""
     for tensor in tensors:
@@ -206,6 +207,10 @@ def _check_placement(tensors: list[TensorInfo], alignment: int, room: int) -> No
             )
         names.add(tensor.name)
         end, previous = tensor.offset + tensor.nbytes, tensor.name
+        yield tensor
+
+
+def _check_length(tensors: list[TensorInfo], alignment: int, room: int) -> None:
     needed = max((tensor.offset + tensor.nbytes for tensor in tensors if tensor.nbytes), default=room)
     if needed > room:
         padding = -needed % alignment  # which a file may lack, so both counts can be the true one
@@ -238,9 +243,11 @@ def scan(read: Callable[[int, int], bytes], size: int, allowed: limits.HeaderLim
         alignment = struct.unpack_from("<I", scanner.data, stated.value_start)[0] if valid else 0
         if alignment.bit_count() != 1:
             raise InputError(f"has a {ALIGNMENT_KEY} that is no power of two in a u32; make the model again")
-    tensors = [scanner.tensor() for _ in range(tensor_count)]
+    if tensor_count * _LONGEST_TENSOR > allowed.nbytes - scanner.at:  # so that the limit is met before the slow part
+        raise _past(f"a header of up to {scanner.at + tensor_count * _LONGEST_TENSOR:,} bytes", allowed.nbytes)
+    tensors = list(_placed((scanner.tensor() for _ in range(tensor_count)), alignment))
     data_start = align(scanner.at, alignment)
-    _check_placement(tensors, alignment, size - data_start)
+    _check_length(tensors, alignment, size - data_start)
     return Header(scanner.data, entries, tensors, data_start)
 
 

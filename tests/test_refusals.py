@@ -247,3 +247,9 @@ def test_a_plan_that_fits_is_followed_and_its_gaps_are_named(changes, encoding, 
     assert [tensor.layout for tensor in result.container.tensors] == ["raw", layout, "raw", "raw"]
     assert [plane.name for plane in result.container.tensors[1].planes] == planes
     assert "the plan lacks 3 of the model's tensors" in result.warnings[0]
+
+
+def test_a_table_that_may_pass_the_headers_limit_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "SOURCE", limits.SOURCE._replace(nbytes=1000))
+    (tmp_path / "model.gguf").write_bytes(start(tensors=10) + bytes(2000))
+    assert "a header of up to 1,214 bytes" in refused(tmp_path, "convert", tmp_path / "model.gguf")

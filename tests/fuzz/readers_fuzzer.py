@@ -1,0 +1,108 @@
+"""Fuzzes the readers with atheris (pip install atheris). Any exception but a RepackError is a finding.
+
+    python tests/fuzz/readers_fuzzer.py gguf|container|zstd CORPUS_FOLDER -max_total_time=300
+
+`gguf` requires whatever converts to come back byte for byte. `container` takes its input as a header, and gives it
+data and valid digests, so that it reaches the code behind them. Set TMPDIR to a folder in memory: outputs are synced.
+"""
+
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+with atheris.instrument_imports(include=["repack"], enable_loader_override=False):
+    import repack
+    from repack import converting, model, restoring, seekable, verifier, writing  # noqa: F401
+    from repack.container import digest
+    from repack.formats import header, limits, manifest, packing
+
+import numpy as np
+from support import entry, gguf_bytes, weights
+
+LARGEST = 2 * limits.MIB
+
+
+def models():
+    facts = [entry("general.architecture", 8, "bert"), entry("bert.attention.causal", 7, False)]
+    split = [entry("split.no", 2, 0), entry("split.count", 2, 1), entry("tokens", 8, ["a", "bc"])]
+    yield gguf_bytes([], split)
+    yield gguf_bytes([weights("token_embd.weight", "q4_k", [2, 256]), weights("v", "f32", [3])], facts)
+    yield gguf_bytes([weights("exps", "mxfp4", [2, 3, 32]), weights("m", "q5_1", [1, 32])], split, alignment=8)
+
+
+def containers(folder, compress):
+    for data in models():
+        (folder / "seed").write_bytes(data)
+        for target in ("opencl", "opencl-compact"):
+            yield repack.convert(folder / "seed", target=target, compress=compress, force=True).output.read_bytes()
+
+
+def with_digests(head):
+    """A container of zeros under this header, with as many right digests as the header allows."""
+    head = head.ljust(LARGEST, b"\0")
+    found = header.scan(lambda at, nbytes: head[at : at + nbytes], LARGEST, limits.CONTAINER)
+    if not found.tensors or found.data_start > LARGEST:
+        return head
+    head, last = head[: found.data_start], found.tensors[-1]
+    digests = [digest(head)]
+    with contextlib.suppress(repack.InputError):
+        for task in manifest.decode(found).tasks():
+            record, blocks = task.stored.record, np.zeros(len(task.piece.source), np.uint8)
+            digests.append(digest(blocks))
+            if record.layout:
+                planes = packing.pack(record.layout, task.piece.region.dims(record.dims), blocks)
+                digests += [digest(bytes(len(plane))) for plane in planes.values()]
+    listed = b"".join(digests).ljust(last.nbytes, b"\0")[: max(0, last.nbytes - 16)]
+    return head + bytes(last.offset) + listed + digest(listed) + bytes(-last.nbytes % manifest.ALIGNMENT)
+
+
+def try_gguf(folder, data):
+    path = folder / "m-00001-of-00001.gguf"
+    path.write_bytes(data)
+    try:
+        container = repack.convert(path, force=True).output
+    except repack.InputError:
+        return
+    assert repack.verify(container, checksums_only=True, source=path).ok
+    assert repack.restore(container, force=True).outputs[0].read_bytes() == data
+
+
+def try_container(folder, data):
+    path = folder / "m.rpk"
+    path.write_bytes(data)
+    with contextlib.suppress(repack.RepackError):
+        repack.inspect(path)
+        repack.verify(path, checksums_only=True)
+        with repack.open(path) as opened:
+            dict(opened.metadata)
+        for output in repack.restore(path, force=True).outputs:
+            output.unlink()
+
+
+def try_header(folder, head):
+    with contextlib.suppress(repack.InputError):
+        try_container(folder, with_digests(head))
+
+
+def main():
+    mode, corpus = sys.argv.pop(1), Path(sys.argv[1])
+    folder = Path(tempfile.mkdtemp())
+    seeds, attempt = {
+        "gguf": (models(), try_gguf),
+        "container": ((data[: manifest.ALIGNMENT].rstrip(b"\0") for data in containers(folder, False)), try_header),
+        "zstd": (containers(folder, True), try_container),
+    }[mode]
+    corpus.mkdir(parents=True, exist_ok=True)
+    for index, seed in enumerate(seeds):
+        (corpus / f"seed-{index}").write_bytes(seed)
+    atheris.Setup(sys.argv, lambda data: attempt(folder, data))
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
