@@ -36,11 +36,11 @@ def read_bytes(file: Readable, offset: int, nbytes: int) -> bytes:
 
 
 @contextlib.contextmanager
-def naming(path: StrPath) -> Iterator[None]:
+def naming(path: StrPath, kind: type[RepackError] = RepackError) -> Iterator[None]:
     """Put the file's name before the messages of code that sees only bytes."""
     try:
         yield
-    except RepackError as error:
+    except kind as error:
         if not str(error).startswith(f"{path}:"):
             error.args = (f"{path}: {error}",)
         raise

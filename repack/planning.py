@@ -70,13 +70,18 @@ def largest_plane(records: Iterable[Record]) -> int:
     return max((max(record.device_planes()) for record in records), default=0)
 
 
+def _converted_bytes(records: Iterable[Record]) -> int:
+    return sum(record.nbytes for record in records if record.layout)
+
+
 def check_fit(source: Source, manifest: Manifest, overrides: Overrides, limit: int) -> None:
     needed = device_bytes(manifest.records)
     if needed <= limit:
         return
     others = {name: make_manifest(source, name, None, overrides)[0].records for name in TARGETS}
-    # A target that converts nothing would fit by doing nothing, which is no advice.
-    sizes = {name: device_bytes(records) for name, records in others.items() if any(r.layout for r in records)}
+    # A target that leaves most of it raw would fit by doing nothing, which is no advice.
+    least = _converted_bytes(manifest.records) / 2
+    sizes = {name: device_bytes(records) for name, records in others.items() if _converted_bytes(records) > least}
     fitting = [f"--target {name} ({size:,})" for name, size in sizes.items() if size <= limit]
     advice = f"it would fit with {' or '.join(fitting)}" if fitting else "no target fits; use a smaller quantisation"
     raise InputError(f"{source.paths[0]}: needs {needed:,} bytes on the device, over the limit of {limit:,}; {advice}")
@@ -85,7 +90,7 @@ def check_fit(source: Source, manifest: Manifest, overrides: Overrides, limit: i
 def summary_notes(source: Source, manifest: Manifest, overrides: Overrides) -> list[str]:
     """What a user who reads only the summary should know about the result."""
     total, needed = sum(record.nbytes for record in manifest.records), device_bytes(manifest.records)
-    converted = sum(record.nbytes for record in manifest.records if record.layout)
+    converted = _converted_bytes(manifest.records)
     notes = []
     if not manifest.records:
         notes.append("nothing was converted: the file holds no tensors")

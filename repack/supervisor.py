@@ -83,14 +83,14 @@ def call(function: str, request: object, progress: Progress | None, timeout: flo
         child = subprocess.Popen([sys.executable, "-c", _CHILD, *sys.path], stdin=-1, stdout=-1, stderr=log)
         assert child.stdin and child.stdout
         messages: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        step = "starting"
+        step, patience = "starting", max(timeout, DEFAULT_TIMEOUT)  # Python's own start is not the driver's time
         try:
             threading.Thread(target=_receive, args=(child.stdout, messages), daemon=True).start()
             with contextlib.suppress(OSError):  # a child that has died is reported below
                 child.stdin.write(pickle.dumps((function, request)))
                 child.stdin.flush()
             while True:
-                kind, *content = messages.get(timeout=timeout)
+                kind, *content = messages.get(timeout=patience)
                 if kind == "result":
                     return content[0]
                 if kind == "error":
@@ -99,11 +99,11 @@ def call(function: str, request: object, progress: Progress | None, timeout: flo
                     what = f"crashed ({_ending(child.wait(timeout))}) while {step}; try --portable, or another driver"
                     break
                 if kind == "step":
-                    step = content[0]
+                    step, patience = content[0], timeout
                 elif progress:
                     progress(*content)
         except (queue.Empty, subprocess.TimeoutExpired):
-            what = f"hung for {timeout:g} s while {step}; try --portable, or a longer --timeout if it is only slow"
+            what = f"hung for {patience:g} s while {step}; try --portable, or a longer --timeout if it is only slow"
         finally:
             child.kill()
             with contextlib.suppress(OSError):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from repack import supervisor
-from repack.files import StrPath
-from repack.formats.errors import UsageError
+from repack.files import StrPath, naming
+from repack.formats.errors import DriverError, UsageError
 from repack.progress import Progress
 from repack.reports import Verification
 
@@ -67,5 +67,6 @@ def verify(
         timeout=timeout,
     )
     isolate = via is None and not checksums_only
-    report: Verification = supervisor.call("repack.verifier:run", request, progress, timeout, isolate)
+    with naming(request.path, DriverError):
+        report: Verification = supervisor.call("repack.verifier:run", request, progress, timeout, isolate)
     return report

@@ -5,10 +5,11 @@ import sys
 
 import pytest
 from host_support import at_startup, command, flip, names_in, small_model, small_tensors
-from support import Borrowed, cli, entry, local_device, require, verify_on, weights, write_gguf
+from support import Borrowed, cli, container_of, entry, local_device, require, verify_on, weights, write_gguf
 
 import repack
-from repack.formats import packing
+from repack import byte_checks
+from repack.formats import packing, pieces
 from repack.kernels import discovery
 
 # Puts a statement at the start of one kernel, which the real driver then compiles and runs.
@@ -97,6 +98,15 @@ def test_source_places_damage(container, tmp_path):
     assert "expert 1, row 3, column 0: expected" in run.out
 
 
+@pytest.mark.parametrize("batch_bytes", [1, 12_000, 40_000])
+def test_the_device_sees_every_weight_of_a_tensor_in_many_pieces(batch_bytes, tmp_path, monkeypatch, device_for):
+    monkeypatch.setattr(pieces, "EXPERT_BYTES", 1)
+    monkeypatch.setattr(byte_checks, "BATCH_BYTES", batch_bytes)
+    path, _ = container_of(tmp_path, "moe.q5_0", (3, 190, 32), (2, 190, 64), compress=True)
+    report = verify_on(device_for("opencl"), path)
+    assert (report.ok, report.weights_checked) == (True, 190 * (3 * 32 + 2 * 64))
+
+
 def test_quick_and_tensor_say_what_they_left_out(tmp_path, device_for):
     tensors = [weights(name, "q4_k", [rows, 256]) for name, rows in [("a", 64), ("b", 64), ("c", 128)]]
     path = repack.convert(write_gguf(tmp_path / "model.gguf", tensors)).output
@@ -123,6 +133,7 @@ def test_a_driver_that_fails(fault, cause, log, container, tmp_path, cpu):
     run = cli("verify", container, "--device", cpu, "--json", "--timeout", 6 if "hung" in cause else 120, env=env)
     error = run.json["error"]
     assert (run.code, run.json["ok"], error["exit_code"], error["kernel"]) == (6, False, 6, "fill"), run
+    assert error["message"].startswith(f"{container}: ")
     assert cause in error["message"]
     assert log in error["log"]
     assert log in run.err

@@ -109,6 +109,12 @@ def test_max_device_bytes(limit, advice, experts, tmp_path):
     assert (advice or "") in run.err
 
 
+def test_a_target_that_leaves_the_model_raw_is_no_advice(tmp_path):
+    tensors = [weights("exps", "mxfp4", [4, 64, 32]), weights("small", "q8_0", [1, 32])]
+    run = command("convert", write_gguf(tmp_path / "model.gguf", tensors), "--max-device-bytes", "8k")
+    assert (run.code, "opencl-compact" in run.err, "vulkan" in run.err) == (3, True, False)
+
+
 def test_growth_names_the_compact_target(experts, tmp_path):
     assert "grow by 112% on the device; with --target opencl-compact they grow by 0%" in command("convert", experts).out
     assert not repack.convert(experts, target="opencl-compact", dry_run=True).notes
