@@ -11,8 +11,10 @@
 #if defined(_MSC_VER)
 #define INLINE static __forceinline
 #define restrict __restrict
+#define KEEP_LOOP
 #else
 #define INLINE static inline __attribute__((always_inline))
+#define KEEP_LOOP _Pragma("GCC unroll 1") /* a short loop that is unrolled first is no longer vectorised */
 #endif
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_ADDRESS__)
 #define WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
@@ -41,8 +43,9 @@ INLINE u32 as_bits(float v) { u32 bits; memcpy(&bits, &v, 4); return bits; }
 
 /* Infinities and NaNs come out finite; the caller refuses such blocks. */
 INLINE float from_half(u32 half) {
-    u32 size = half & 0x7FFF;
-    float value = size < 0x400 ? (float)size * 0x1p-24f : as_float((size << 13) + (112u << 23));
+    const int32_t size = (int32_t)(half & 0x7FFF), is_small = -(size < 0x400);
+    const u32 subnormal = as_bits((float)size * 0x1p-24f), normal = (u32)(size << 13) + (112u << 23);
+    const float value = as_float((subnormal & (u32)is_small) | (normal & ~(u32)is_small));
     return as_float(as_bits(value) | (half & 0x8000) << 16);
 }
 
@@ -70,44 +73,34 @@ INLINE void move(u8 *to, count to_step, const u8 *from, count from_step, count n
 #undef CASE
 }
 
-/* In each run of n = 8/bits bytes, transposes the n×n codes. */
-INLINE u64 swap_bytes_with_levels(u64 word, int bits) {
+/* Between GGUF's order and linear order, for one run of `span` bytes. Each n = 8/bits bytes of the run hold n×n codes:
+ * transposing those, which takes a few swaps on a word, leaves one byte for each level. */
 #define SWAP(mask, distance) (t = (word ^ word >> (distance)) & (mask), word ^= t ^ t << (distance))
-    u64 t;
-    if (bits == 4) SWAP(0x00F000F000F000F0u, 4);
-    if (bits == 2) SWAP(0x00CC00CC00CC00CCu, 6), SWAP(0x0000F0F00000F0F0u, 12);
-    if (bits == 1) SWAP(0x00AA00AA00AA00AAu, 7), SWAP(0x0000CCCC0000CCCCu, 14), SWAP(0x00000000F0F0F0F0u, 28);
-    return word;
-#undef SWAP
-}
-
-/* Reorders contiguous codes in place, between GGUF's order and linear order. */
-INLINE void reorder_fixed(u8 *codes, count nbytes, int bits, int span, int inverse) {
-    const int levels = 8 / bits, width = span / levels;
-    u8 before[64];
-    for (int pass = 0; pass < 2; pass++) {
-        if (pass == inverse) {
-            for (count at = 0; at < nbytes; at += 8) {
-                u64 word;
-                memcpy(&word, codes + at, 8);
-                word = swap_bytes_with_levels(word, bits);
-                memcpy(codes + at, &word, 8);
-            }
-        } else for (u8 *run = codes; run < codes + nbytes; run += span) {
-            memcpy(before, run, (size_t)span);
-            for (int i = 0; i < width; i++)
-                for (int level = 0; level < levels; level++) {
-                    if (inverse) run[i * levels + level] = before[level * width + i];
-                    else run[level * width + i] = before[i * levels + level];
-                }
-        }
+#define REORDER(name, type, swaps)                                                                        \
+    INLINE void name(u8 *restrict to, const u8 *restrict from, int span, int inverse) {                   \
+        const int levels = (int)sizeof(type), width = span / levels;                                      \
+        KEEP_LOOP for (int i = 0; i < width; i++) {                                                       \
+            type word = 0, t;                                                                             \
+            if (!inverse) memcpy(&word, from + i * levels, sizeof word);                                  \
+            else for (int level = 0; level < levels; level++) word |= (type)from[level * width + i] << 8 * level; \
+            swaps;                                                                                        \
+            if (inverse) memcpy(to + i * levels, &word, sizeof word);                                     \
+            else for (int level = 0; level < levels; level++) to[level * width + i] = (u8)(word >> 8 * level); \
+        }                                                                                                 \
     }
-}
+REORDER(reorder_4, u16, SWAP(0x00F0, 4))
+REORDER(reorder_2, u32, (SWAP(0x00CC00CC, 6), SWAP(0x0000F0F0, 12)))
+REORDER(reorder_1, u64, (SWAP(0x00AA00AA00AA00AA, 7), SWAP(0x0000CCCC0000CCCC, 14), SWAP(0xF0F0F0F0, 28)))
 
 #define CODE_ORDERS(X) X(4, 16) X(4, 32) X(4, 64) X(2, 32) X(1, 32)
 
-INLINE void reorder(u8 *codes, count nbytes, const Step *step, int inverse) {
-#define ORDER(b, s) if (step->bits == b && step->span == s) reorder_fixed(codes, nbytes, b, s, inverse);
+INLINE void reorder(u8 *restrict to, count to_step, const u8 *restrict from, count from_step, count n, const Step *step,
+                    int inverse) {
+    const count size = step->size;
+#define ORDER(b, s)                                                    \
+    if (step->bits == b && step->span == s)                            \
+        for (count i = 0; i < n; i++)                                  \
+            for (count at = 0; at < size; at += s) reorder_##b(to + i * to_step + at, from + i * from_step + at, s, inverse);
     CODE_ORDERS(ORDER)
 #undef ORDER
 }
@@ -123,17 +116,33 @@ INLINE u8 code_of_kvalue(u8 value) {
     return (u8)((size < 4 ? size : 4) + (size >= 6) + (size >= 8) + (size >= 12) + (value >> 4 & 8));
 }
 
-INLINE void merge_k_scales(u8 *restrict out, const u8 *restrict block, int mins) {
-    u32 first = load32(block + 4 + 4 * mins), nibbles = load32(block + 12) >> 4 * mins;
-    u32 low = first & 0x3F3F3F3F, high = (nibbles & 0x0F0F0F0F) | (first >> 2 & 0x30303030);
-    float d = from_half(load16(block + 2 * mins));
-    int32_t values[8];
-    u32 halves[8];
-    for (int j = 0; j < 4; j++) values[j] = (int32_t)(low >> 8 * j & 63), values[j + 4] = (int32_t)(high >> 8 * j & 63);
-    for (int j = 0; j < 8; j++) halves[j] = to_half(d * (float)values[j]);
-    for (int j = 0; j < 8; j++) {
-        if (mins) store16(out + 2 * j, halves[j]);
-        else store32(out + 4 * j, halves[j] | halves[j] << 16);
+/* Scales that are an f16 times a small integer, `each` to a block. The factors of many blocks are collected first, so
+ * that the rounding is one flat loop. */
+INLINE void merge_scales(u8 *restrict stream, const u8 *restrict block, count block_bytes, count n, const Step *step,
+                         int op, int each) {
+    enum { BATCH = 256 };
+    u16 halves[BATCH];
+    int8_t factors[BATCH];
+    for (; n > 0; n -= BATCH / each) {
+        const int blocks = n < BATCH / each ? (int)n : BATCH / each, mins = op == K_MINS;
+        for (int i = 0; i < blocks; i++, block += block_bytes) {
+            const u16 half = load16(block + (op == TIMES ? step->offset : op == Q6_SCALES ? 208 : 2 * mins));
+            for (int j = 0; j < each; j++) halves[i * each + j] = half;
+            if (op == TIMES) factors[i] = (int8_t)step->factor;
+            /* Not one memcpy: GCC 12 vectorises that here into aligned loads of unaligned bytes. */
+            else if (op == Q6_SCALES) for (int j = 0; j < 16; j += 4) store32((u8 *)factors + 16 * i + j, load32(block + 192 + j));
+            else {
+                const u32 first = load32(block + 4 + 4 * mins), nibbles = load32(block + 12) >> 4 * mins;
+                store32((u8 *)factors + 8 * i, first & 0x3F3F3F3F);
+                store32((u8 *)factors + 8 * i + 4, (nibbles & 0x0F0F0F0F) | (first >> 2 & 0x30303030));
+            }
+        }
+        for (int i = 0; i < blocks * each; i++) {
+            const u32 half = to_half(from_half(halves[i]) * (float)factors[i]);
+            if (op == K_SCALES) store32(stream + 4 * i, half | half << 16);
+            else store16(stream + 2 * i, half);
+        }
+        stream += blocks * step->size;
     }
 }
 
@@ -143,11 +152,8 @@ WIDEST_VECTORS static void from_blocks(u8 *restrict stream, const u8 *restrict b
                                        const Step *step) {
     const count size = step->size, at = step->offset;
     switch (step->op) {
-    case COPY:
-    case LINEAR:
-        move(stream, size, block + at, block_bytes, n, size);
-        if (step->op == LINEAR) reorder(stream, n * size, step, 0);
-        break;
+    case COPY: move(stream, size, block + at, block_bytes, n, size); break;
+    case LINEAR: reorder(stream, size, block + at, block_bytes, n, step, 0); break;
     case PADDED:
         move(stream, size, block, block_bytes, n, at);
         move(stream + at + 2, size, block + at, block_bytes, n, block_bytes - at);
@@ -171,21 +177,16 @@ WIDEST_VECTORS static void from_blocks(u8 *restrict stream, const u8 *restrict b
         break;
     case TWICE: EACH_BLOCK store32(stream, load16(block + at) * 0x10001u); break;
     case NEGATED: EACH_BLOCK store16(stream, load16(block + at) ^ 0x8000u); break;
-    case TIMES: EACH_BLOCK store16(stream, to_half(from_half(load16(block + at)) * (float)step->factor)); break;
+    case TIMES: merge_scales(stream, block, block_bytes, n, step, TIMES, 1); break;
     case EXPONENT:
         EACH_BLOCK {
             u32 e = block[0];
             store32(stream, (e > 143 ? 0x7C00 : e > 113 ? (e - 113) << 10 : e > 103 ? 1u << (e - 104) : 0) * 0x10001u);
         }
         break;
-    case K_SCALES: EACH_BLOCK merge_k_scales(stream, block, 0); break;
-    case K_MINS: EACH_BLOCK merge_k_scales(stream, block, 1); break;
-    case Q6_SCALES:
-        EACH_BLOCK {
-            float d = from_half(load16(block + 208));
-            for (int j = 0; j < 16; j++) store16(stream + 2 * j, to_half(d * (float)(int8_t)block[192 + j]));
-        }
-        break;
+    case K_SCALES: merge_scales(stream, block, block_bytes, n, step, K_SCALES, 8); break;
+    case K_MINS: merge_scales(stream, block, block_bytes, n, step, K_MINS, 8); break;
+    case Q6_SCALES: merge_scales(stream, block, block_bytes, n, step, Q6_SCALES, 16); break;
     }
 }
 
@@ -194,11 +195,8 @@ WIDEST_VECTORS static void into_blocks(u8 *restrict stream, u8 *restrict block, 
                                        const Step *step) {
     const count size = step->size, at = step->offset;
     switch (step->op) {
-    case COPY:
-    case LINEAR:
-        if (step->op == LINEAR) reorder(stream, n * size, step, 1);
-        move(block + at, block_bytes, stream, size, n, size);
-        break;
+    case COPY: move(block + at, block_bytes, stream, size, n, size); break;
+    case LINEAR: reorder(block + at, block_bytes, stream, size, n, step, 1); break;
     case PADDED:
         move(block, block_bytes, stream, size, n, at);
         move(block + at, block_bytes, stream + at + 2, size, n, block_bytes - at);
