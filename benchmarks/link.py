@@ -21,7 +21,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 PACKET = 1 << 16
 WINDOW = 2 << 20  # bytes under way at once, as in OpenSSH
@@ -59,13 +59,24 @@ def relay(rate: str, delay: str, report: str, *command: str) -> None:
     Path(report).write_text(json.dumps([up.result(), down.result()]))
 
 
-def verify(container: Path, *options: str) -> float:
+class Cost(NamedTuple):
+    wall: float
+    cpu: float  # of repack and the agent together; other work on the machine disturbs it less
+
+
+def clocks() -> Cost:
+    times = os.times()
+    return Cost(time.perf_counter(), times.children_user + times.children_system)
+
+
+def verify(container: Path, *options: str) -> Cost:
     command = [sys.executable, "-m", "repack", "verify", str(container), "--json", *options]
-    start = time.perf_counter()
+    start = clocks()
     run = subprocess.run(command, capture_output=True, text=True)
     if run.returncode:
         sys.exit(run.stderr + run.stdout[-2000:])
-    return time.perf_counter() - start
+    end = clocks()
+    return Cost(end.wall - start.wall, end.cpu - start.cpu)
 
 
 def main() -> None:
@@ -82,7 +93,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             report = Path(folder) / "bytes.json"
             link = shlex.join([sys.executable, __file__, "relay", str(rate), str(delay), str(report)])
-            seconds = verify(args.container, "--via", f"{link} {args.agent}", *options)
+            seconds = verify(args.container, "--via", f"{link} {args.agent}", *options).wall
             up, down = json.loads(report.read_text())
         return seconds, f"{up / 1e6:.1f} MB up, {down / 1e6:.1f} MB down, {(up + down) / size:.2f}× the container"
 
@@ -97,8 +108,10 @@ def main() -> None:
         piped.append(verify(args.container, "--via", args.agent))
         seconds, traffic = relayed(args.rate * 1e6, args.delay / 1e3, "--quick")
         slow.append(seconds)
-    ratio = statistics.median(piped) / statistics.median(direct)
-    print(f"full verify: direct {spread(direct)}, over a local pipe {spread(piped)}, {ratio:.2f}×")
+    for clock in Cost._fields:
+        here, there = ([getattr(cost, clock) for cost in costs] for costs in (direct, piped))
+        ratio = statistics.median(there) / statistics.median(here)
+        print(f"full verify, {clock}: direct {spread(here)}, over a local pipe {spread(there)}, {ratio:.2f}×")
     print(f"--quick at {args.rate:g} MB/s and {args.delay:g} ms: {spread(slow)}, {traffic}")
 
 

@@ -168,18 +168,18 @@ static FILE *input, *output;
 static uint64_t frames_in, frames_out;
 static unsigned char payload[MAX_PAYLOAD + 1]; /* the request's, then the reply's; one spare byte ends a string */
 
-static uint64_t get32(const unsigned char *p) {
+static inline uint64_t get32(const unsigned char *p) {
     return (uint32_t)p[0] | (uint32_t)p[1] << 8 | (uint32_t)p[2] << 16 | (uint32_t)p[3] << 24;
 }
-static uint64_t get64(const unsigned char *p) { return get32(p) | get32(p + 4) << 32; }
+static inline uint64_t get64(const unsigned char *p) { return get32(p) | get32(p + 4) << 32; }
 static void put64(unsigned char *p, uint64_t value) {
     for (int i = 0; i < 8; i++) p[i] = (unsigned char)(value >> 8 * i);
 }
 
 static const uint64_t P1 = 0x9E3779B185EBCA87u, P2 = 0xC2B2AE3D27D4EB4Fu, P3 = 0x165667B19E3779F9u,
                       P4 = 0x85EBCA77C2B2AE63u, P5 = 0x27D4EB2F165667C5u;
-static uint64_t rotate(uint64_t x, int bits) { return x << bits | x >> (64 - bits); }
-static uint64_t mix(uint64_t lane, uint64_t word) { return rotate(lane + word * P2, 31) * P1; }
+static inline uint64_t rotate(uint64_t x, int bits) { return x << bits | x >> (64 - bits); }
+static inline uint64_t mix(uint64_t lane, uint64_t word) { return rotate(lane + word * P2, 31) * P1; }
 
 /* XXH64, as xxHash's specification defines it. */
 static uint64_t checksum(const unsigned char *p, size_t length, uint64_t seed) {

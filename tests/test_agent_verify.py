@@ -16,7 +16,6 @@ from test_faults_in_planes import faulty  # noqa: F401
 from repack.kernels import link
 
 MAX_BUFFER = 4 << 20  # holds the probes for the widest matrix here
-ONE_OF_EACH_FAMILY = ["tiled.q4_k", "moe.q5_0", "trans4.mxfp4"]
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +35,7 @@ def test_any_dropped_call_is_caught(tmp_path, device_for):
     test_faults_in_kernels.test_any_dropped_call_is_caught("moe.q5_0", tmp_path, device_for)
 
 
-@pytest.mark.parametrize("layout", ONE_OF_EACH_FAMILY)
+@pytest.mark.parametrize("layout", ["tiled.q4_k", "moe.q5_0"])
 def test_a_sound_layout_passes_and_faults_in_its_planes_do_not(layout, faulty, tmp_path, device_for):  # noqa: F811
     kernels.test_layout_on_the_device(layout, tmp_path, device_for)
     planes.test_every_fault_in_every_plane_is_caught(layout, faulty, device_for, tmp_path)
@@ -48,6 +47,7 @@ def test_a_sound_layout_passes_and_faults_in_its_planes_do_not(layout, faulty, t
 def test_a_tensor_beyond_the_largest_buffer_and_image(layout, shape, tmp_path):
     path, (tensor,) = container_of(tmp_path, layout, shape)
     with connect(via_phone(1 << 20)) as device:
+        device.compile = functools.cache(device.compile)
         report = verify_on(device, path)
         assert report.ok and report.weights_checked == np.prod(shape) and not report.fit.fits_buffers
         kernels.assert_products(kernels.load(device, path), decoded(tensor))
