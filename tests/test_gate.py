@@ -139,6 +139,13 @@ def test_a_driver_that_fails(fault, cause, log, container, tmp_path, cpu):
     assert log in run.err
 
 
+def test_convert_keeps_a_container_that_the_driver_could_not_judge(tmp_path, cpu):
+    env = at_startup(tmp_path / "site", FAULT) | {"FAULT": "no_such_name;"}
+    run = cli("convert", small_model(tmp_path), "--verify", "--device", cpu, "--json", env=env)
+    assert (run.code, run.json["error"]["kernel"], ".part" in run.err) == (6, "fill", False)
+    assert names_in(tmp_path) == ["model.gguf", "model.rpk.unverified", "site"]
+
+
 def test_convert_keeps_a_failed_container_under_another_name(tmp_path, monkeypatch, cpu):
     source, pack = write_gguf(tmp_path / "model.gguf", small_tensors()[1:2]), packing.pack
     good = command("convert", source, "--verify", "--device", cpu)
