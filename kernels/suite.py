@@ -93,6 +93,10 @@ class Suite(ABC):
         """Queue the routing that the batched products use, if this API has any."""
         return None
 
+    def wake(self) -> None:
+        """Before a timing: bring the device up to speed, if this API lets it slow down while idle."""
+        return
+
     def run(self, name: str, layout: Layout | None, groups: tuple[int, int], items: int, *args: Buffer | int) -> None:
         label = f"{name}[{layout.id}]" if layout else name
         if label not in self._kernels:

@@ -34,6 +34,7 @@ _SECONDS_A_ROUND = 0.02
 def seconds_each(suite: Suite, enqueue: Callable[[int], object]) -> float:
     """The median over five rounds. `enqueue` gets a number that counts up, with which to rotate its inputs."""
     enqueue(0)
+    suite.wake()
     once = suite.device.elapsed(lambda: enqueue(1))
     repeats = max(1, min(100, int(_SECONDS_A_ROUND / once)))
 
