@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Sequence
 from importlib import resources
 
 from repack.formats.layouts import Layout
+from repack.formats.limits import MIB
 from repack.kernels.suite import Job, Part, Suite, ceil_div
 
 _READER = ("block", "readers/{type}")
@@ -19,8 +21,9 @@ _FILES = {
     "compare_weights": (*_READER, "reference", "compare_weights"),
     "check_products": ("reference", "check_products"),
 }
-_MATVEC_ROWS = 8
+_MATVEC_ROWS = 16
 _TILE, _TILE_ITEMS = 64, 256
+_WAKING_SECONDS, _WAKING_BYTES = 1.0, 256 * MIB
 
 
 @functools.cache
@@ -28,7 +31,7 @@ def _text(name: str) -> str:
     return resources.files("repack.kernels").joinpath(f"wgsl/{name}.wgsl").read_text("utf-8")
 
 
-def program(name: str, layout: Layout | None, matvec_items: int = 256) -> tuple[str, str]:
+def program(name: str, layout: Layout | None, matvec_items: int = 128) -> tuple[str, str]:
     """A shader's whole source, and its entry point."""
     files, constants = ["grid", *_FILES.get(name, [name])], []
     if "row_product" in files:
@@ -50,12 +53,22 @@ class VulkanSuite(Suite):
 
     @property
     def _matvec_items(self) -> int:
-        """A subgroup for each row, at the usual sizes: 8 lanes on a CPU, 32 on a GPU."""
-        info = self.device.info
-        return min(_MATVEC_ROWS * (8 if info.type == "cpu" else 32), info.max_work_items // 8 * 8)
+        """A subgroup for each four rows, at the usual sizes. Vulkan grants every device 128 items."""
+        return _MATVEC_ROWS // 4 * (8 if self.device.info.type == "cpu" else 32)
 
     def source(self, name: str, layout: Layout | None) -> tuple[str, str]:
         return program(name, layout, self._matvec_items)
+
+    def wake(self) -> None:
+        """After a few idle seconds NVIDIA's driver runs shaders at a fifth of their speed, until the load lasts."""
+        if self.device.info.type == "cpu":
+            return
+        buffer = self.device.allocate(min(_WAKING_BYTES, self.device.info.max_buffer))
+        end = time.perf_counter() + _WAKING_SECONDS
+        while time.perf_counter() < end:
+            for value in range(20):
+                self.fill(buffer, buffer.nbytes // 4, value)
+            self.device.finish()
 
     def products(self, part: Part, routed: bool) -> list[str]:
         matvecs = ["matvec"] * ("subgroups" in self.features) + ["matvec+plain"]

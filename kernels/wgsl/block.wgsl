@@ -1,13 +1,19 @@
 // What every type's reader builds on, and what is built on it.
 //
-// A row is B blocks of 32 weights, and a block is eight quads. With `start` from `row_start`, a reader defines
-//   fn row_start(row: u32, B: u32) -> u32               the row's first word; rows are counted through the experts
-//   fn read_codes(start: u32, b: u32, j: u32) -> u32    quad j of block b, as four signed bytes
-//   fn read_scale(start: u32, b: u32, j: u32) -> f32    what those four are multiplied by; the same for j / 4
-//   const ONE_SCALE: bool                               whether it is the same for the whole block
-//   const RUN: u32                                      1, or 4 if four blocks in a row share their words
+// A row is B blocks of 32 weights, and a block is eight quads. Weight = scale * (code - ZERO). A reader defines
+//   const ZERO: u32
+//   const RUN: u32                                         1, or 4 if four blocks in a row share their words
+//   const ONE_SCALE: bool                                  whether a block's halves have the same scale
+//   fn row_start(row: u32, B: u32) -> u32                  a row's first word; rows are counted through the experts
+//   fn read_codes(start: u32, at: Block, j: u32) -> u32    quad j of a block, as four unsigned bytes
+//   fn read_scale(start: u32, at: Block, j: u32) -> f32    the scale of that quad's half of the block
 
 @group(0) @binding(0) var<storage, read> w: array<u32>;
+
+// Block `run * RUN + i` of a row. With the two apart, compilers see which loads the blocks of a run have in common.
+struct Block { run: u32, i: u32 }
+
+fn block(b: u32) -> Block { return Block(b / RUN, b % RUN); }
 
 // The finite f16 in a word's low half. Not unpack2x16float, which may flush subnormals, and real scales are such.
 fn low_f16(word: u32) -> f32 {
@@ -16,8 +22,14 @@ fn low_f16(word: u32) -> f32 {
     return bitcast<f32>(bits | ((word << 16) & 0x80000000));
 }
 
-fn signed_bytes(word: u32) -> vec4i { return bitcast<vec4i>(vec4(word) << vec4u(24, 16, 8, 0)) >> vec4u(24); }
+// Four codes less ZERO, as signed bytes. No carry passes between them.
+fn int8_codes(codes: u32) -> u32 { return (codes + (128 - ZERO) * 0x01010101) ^ 0x80808080; }
+
+// The same as floats.
+fn f32_codes(codes: u32) -> vec4f {
+    return vec4f(vec4(codes) & vec4u(0xFF, 0xFF00, 0xFF0000, 0xFF000000)) * vec4(1.0, 0x1p-8f, 0x1p-16f, 0x1p-24f) - f32(ZERO);
+}
 
 fn read_weights(start: u32, b: u32, j: u32) -> vec4f {
-    return read_scale(start, b, j) * vec4f(signed_bytes(read_codes(start, b, j)));
+    return read_scale(start, block(b), j) * f32_codes(read_codes(start, block(b), j));
 }

@@ -23,12 +23,14 @@ fn check_products(place: Place) {
     for (var h = 2 * window.x; h < 2 * window.y; h++) {
         let weights = reference(row, args.K, h);
         let values = x[position / args.picks * (args.K / 16) + h];
-        let terms = array(weights[0] * values[0], weights[1] * values[1], weights[2] * values[2], weights[3] * values[3]);
+        let terms = array(
+            weights[0] * values[0], weights[1] * values[1], weights[2] * values[2], weights[3] * values[3]);
         sums += terms[0] + terms[1] + terms[2] + terms[3];
         sizes += abs(terms[0]) + abs(terms[1]) + abs(terms[2]) + abs(terms[3]);
     }
     // The same bound as `rounding_bound` in probes.py, which gives the reasons.
     let bound = f32(4 * (window.y - window.x) + 48) * 0x1p-24f * dot(sizes, vec4(1.0)) + 0x1p-110f;
     let is_number = (y[index] & 0x7FFFFFFF) < 0x7F800000;  // by its bits: a shader may assume that no NaN exists
-    if !is_number || abs(bitcast<f32>(y[index]) - dot(sums, vec4(1.0))) > bound { report(index, index == args.planted); }
+    let error = abs(bitcast<f32>(y[index]) - dot(sums, vec4(1.0)));
+    if !is_number || error > bound { report(index, index == args.planted); }
 }

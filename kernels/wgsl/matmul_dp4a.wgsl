@@ -26,9 +26,11 @@ fn fetch(start: u32, n: u32, h: u32) -> Share {
     let B = args.K / 32;
     let b = min(h / 2, B - 1);
     let j = h % 2 * 4;
+    let at = block(b);
     let codes = vec4(
-        read_codes(start, b, j), read_codes(start, b, j + 1), read_codes(start, b, j + 2), read_codes(start, b, j + 3));
-    return Share(codes, x_codes[(n * B + b) * 2 + h % 2], read_scale(start, b, j), x_scales[n * B + b].x);
+        int8_codes(read_codes(start, at, j)), int8_codes(read_codes(start, at, j + 1)),
+        int8_codes(read_codes(start, at, j + 2)), int8_codes(read_codes(start, at, j + 3)));
+    return Share(codes, x_codes[(n * B + b) * 2 + h % 2], read_scale(start, at, j), x_scales[n * B + b].x);
 }
 
 fn dot16(sum: i32, a: vec4u, b: vec4u) -> i32 {
@@ -36,7 +38,8 @@ fn dot16(sum: i32, a: vec4u, b: vec4u) -> i32 {
 }
 
 fn add_column(sums: vec4i, rows: Four, x: vec4u) -> vec4i {
-    return vec4(dot16(sums.x, rows[0], x), dot16(sums.y, rows[1], x), dot16(sums.z, rows[2], x), dot16(sums.w, rows[3], x));
+    return vec4(
+        dot16(sums.x, rows[0], x), dot16(sums.y, rows[1], x), dot16(sums.z, rows[2], x), dot16(sums.w, rows[3], x));
 }
 
 // `at` holds the item's first entries in the staged weights and in the staged activations.
@@ -48,21 +51,22 @@ fn add_half(dots: Dots, at: vec2u) -> Dots {
 }
 
 fn scaled_by_weights(dots: Dots, at: u32) -> mat4x4f {
-    let scales = vec4(staged_w_scales[at], staged_w_scales[at + 16], staged_w_scales[at + 32], staged_w_scales[at + 48]);
+    let scales = vec4(
+        staged_w_scales[at], staged_w_scales[at + 16], staged_w_scales[at + 32], staged_w_scales[at + 48]);
     return mat4x4(scales * vec4f(dots[0]), scales * vec4f(dots[1]), scales * vec4f(dots[2]), scales * vec4f(dots[3]));
 }
 
 fn add_block(sums: mat4x4f, at: vec2u) -> mat4x4f {
     let low = add_half(Dots(), at);
-    var block: mat4x4f;
+    var terms: mat4x4f;
     if ONE_SCALE {
-        block = scaled_by_weights(add_half(low, at + PITCH), at.x);
+        terms = scaled_by_weights(add_half(low, at + PITCH), at.x);
     } else {
-        block = scaled_by_weights(low, at.x) + scaled_by_weights(add_half(Dots(), at + PITCH), at.x + PITCH);
+        terms = scaled_by_weights(low, at.x) + scaled_by_weights(add_half(Dots(), at + PITCH), at.x + PITCH);
     }
     return mat4x4(
-        sums[0] + block[0] * staged_x_scales[at.y], sums[1] + block[1] * staged_x_scales[at.y + 16],
-        sums[2] + block[2] * staged_x_scales[at.y + 32], sums[3] + block[3] * staged_x_scales[at.y + 48]);
+        sums[0] + terms[0] * staged_x_scales[at.y], sums[1] + terms[1] * staged_x_scales[at.y + 16],
+        sums[2] + terms[2] * staged_x_scales[at.y + 32], sums[3] + terms[3] * staged_x_scales[at.y + 48]);
 }
 
 fn store(m: u32, n: u32, sums: vec4f) {

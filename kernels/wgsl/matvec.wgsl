@@ -1,12 +1,12 @@
-// The matrix-vector product with subgroups: a subgroup owns an output, and one subgroup sum joins its lanes.
+// The matrix-vector product with subgroups: a subgroup owns four outputs, and one subgroup sum joins its lanes.
 @compute @workgroup_size(ITEMS)
 fn matvec(place: Place, @builtin(subgroup_id) subgroup: u32, @builtin(num_subgroups) subgroups: u32) {
     // Counted, since a subgroup need not be as full as `subgroup_size` says.
     let lanes = subgroupAdd(1u);
     let lane = subgroupExclusiveAdd(1u);
     let task = group_task(place);
-    for (var row = subgroup; row < task.rows; row += subgroups) {
-        let sum = subgroupAdd(lane_sum(task, row, lane, lanes));
-        if lane == 0 { y[task.y + row] = sum; }
+    for (var row = 4 * subgroup; row < task.rows; row += 4 * subgroups) {
+        let sums = subgroupAdd(lane_sums(task, row, lane, lanes));
+        for (var i = lane; i < min(4, task.rows - row); i += lanes) { y[task.y + row + i] = sums[i]; }
     }
 }
