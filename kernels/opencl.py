@@ -41,7 +41,8 @@ def find() -> list[tuple[DeviceInfo, Callable[[], Device]]]:
     def opener(device: Any) -> Callable[[], Device]:
         def open_device() -> Device:
             with _driver(f"opening {device.name}"):
-                return OpenCLDevice(cl.CommandQueue(cl.Context([device])))
+                context = cl.Context([device])  # named, since on Intel's driver a queue does not keep it alive
+                return OpenCLDevice(cl.CommandQueue(context))
 
         return open_device
 
