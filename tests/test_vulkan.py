@@ -90,12 +90,13 @@ print(device.read(out, 4).view(np.uint32)[0], verify_on(device, sys.argv[1]).ok)
 """
 
 
-@pytest.mark.parametrize("size", [4, 8])
+@pytest.mark.parametrize("size", [4, 8, 16])
 def test_each_subgroup_size_that_lavapipe_has(size, tmp_path, lavapipe):
-    """Its subgroup is its vector."""
+    """Its subgroup is its vector, whose width its shader cache ignores."""
     banks = [weights("a", "q8_0", (2, 11, 1120)), weights("b", "q6_k", (2, 11, 1280))]
     path = repack.convert(write_gguf(tmp_path / "m.gguf", banks), target="vulkan").output
     env = os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(32 * size), "PYTHONPATH": str(ROOT / "tests")}
+    env["MESA_SHADER_CACHE_DISABLE"] = "true"
     done = subprocess.run([sys.executable, "-c", SUBGROUP_SIZE, path], env=env, capture_output=True, text=True)
     assert done.stdout.split() == [str(size), "True"], done.stderr
 
