@@ -304,15 +304,17 @@ static int open_device(uint64_t index) {
 
 /* The payload is the kernel's name, a zero byte and the source. A refused source does not end the session. */
 static int build(uint64_t slot, size_t length) {
-    const char *entry = (const char *)payload, *source = entry + strlen(entry) + 1;
+    const char *entry = (const char *)payload, *options = entry + strlen(entry) + 1;
     int32_t status = 0;
     uint32_t arguments = 0;
     size_t log_length = 0;
     FIND(kernel, slot, EMPTY, "free");
+    REQUIRE(options < entry + length, "there are no options");
+    const char *source = options + strlen(options) + 1;
     REQUIRE(source < entry + length, "there is no source");
     void *program = cl.CreateProgramWithSource(context, 1, &source, NULL, &status);
     CHECK(status, "clCreateProgramWithSource");
-    status = cl.BuildProgram(program, 1, &device, "", NULL, NULL);
+    status = cl.BuildProgram(program, 1, &device, options, NULL, NULL);
     void *handle = status ? NULL : cl.CreateKernel(program, entry, &status);
     if (status && cl.GetProgramBuildInfo(program, device, CL_PROGRAM_BUILD_LOG, MAX_PAYLOAD, payload, &log_length))
         log_length = 0;

@@ -17,7 +17,7 @@ import pyopencl as cl
 from repack.formats.errors import DriverError, UsageError
 from repack.formats.streams import Array
 from repack.kernels.device import Buffer, Device, DeviceInfo, Interop, Kernel
-from repack.kernels.opencl_info import describe
+from repack.kernels.opencl_info import build_options, describe
 from repack.kernels.pinned import PinnedWriter
 
 _PAGE = 4096
@@ -104,7 +104,7 @@ class OpenCLDevice(Device):
             # The bare program: pyopencl's cache of binaries would hide a compiler that has changed.
             program = cl._cl._Program(self.context, source)
             try:
-                program._build(options=b"", devices=[self.queue.device])
+                program._build(options=build_options(source).encode(), devices=[self.queue.device])
             except cl.Error:
                 log = program.get_build_info(self.queue.device, cl.program_build_info.LOG)
                 message = f"the driver could not compile {label}; try --portable, or another driver"

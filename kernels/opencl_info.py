@@ -1,4 +1,4 @@
-"""Turns an OpenCL driver's answers into a DeviceInfo, for local and remote devices alike."""
+"""What local and remote OpenCL devices share: a driver's answers as a DeviceInfo, and a program's build options."""
 
 from __future__ import annotations
 
@@ -16,12 +16,20 @@ _GLOBAL_MEM_SIZE = 0x101F
 _LOCAL_MEM_SIZE = 0x1023
 _NAME = 0x102B
 _DRIVER_VERSION = 0x102D
+_VERSION = 0x102F
 _EXTENSIONS = 0x1030
 _HOST_UNIFIED_MEMORY = 0x1035
 _IMAGE_MAX_BUFFER_SIZE = 0x1040
 _NVIDIA_CAPABILITY_MAJOR = 0x4000
 _NVIDIA_CAPABILITY_MINOR = 0x4001
 _TYPE_CPU, _TYPE_GPU = 2, 4
+
+OPTIONS_LINE = "// Build with: "
+
+
+def build_options(source: str) -> str:
+    """A program that needs options names them in its first line."""
+    return source.partition("\n")[0].removeprefix(OPTIONS_LINE) if source.startswith(OPTIONS_LINE) else ""
 
 
 def describe(platform: str, text: Callable[[int], str], number: Callable[[int], int]) -> DeviceInfo:
@@ -32,7 +40,7 @@ def describe(platform: str, text: Callable[[int], str], number: Callable[[int], 
     if "cl_nv_device_attribute_query" in extensions:
         capability = (number(_NVIDIA_CAPABILITY_MAJOR), number(_NVIDIA_CAPABILITY_MINOR))
     features = {
-        "dot_khr": "cl_khr_integer_dot_product" in extensions,
+        "dot_khr": "cl_khr_integer_dot_product" in extensions and text(_VERSION).startswith("OpenCL 3."),
         "dot_arm": "cl_arm_integer_dot_product_int8" in extensions,
         "dot_ptx": capability >= (6, 1),
         "mma": capability >= (8, 0),

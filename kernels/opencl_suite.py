@@ -8,6 +8,7 @@ from importlib import resources
 
 from repack.formats.layouts import Layout
 from repack.kernels.device import Buffer
+from repack.kernels.opencl_info import OPTIONS_LINE
 from repack.kernels.suite import Job, Part, Routing, Suite, ceil_div
 
 _C_TYPES = {"u8": "uchar", "i8": "char", "u16": "ushort", "f16": "half", "u32": "uint"}
@@ -42,7 +43,7 @@ def reads_images(layout: Layout) -> bool:
 
 
 def program(name: str, layout: Layout | None, features: Collection[str], on_cpu: bool = False) -> tuple[str, str]:
-    """A kernel's whole source, which needs no build options, and its entry point."""
+    """A kernel's whole source and its entry point."""
     entry, _, variant = name.partition("+")
     includes = _INCLUDES.get(entry, ())
     defines = [dot.upper() for dot in _DOT_PRODUCTS if dot in features][:1] + ["ON_CPU"] * on_cpu
@@ -62,7 +63,9 @@ def program(name: str, layout: Layout | None, features: Collection[str], on_cpu:
         defines.append(f"PLANE_PARAMS {', '.join(parameters.values())}")
         defines.append(f"PLANES {', '.join(f'{plane}_plane' for plane in parameters)}")
     files = ["dot", *(include.format(family=layout and layout.family) for include in includes), entry]
-    return "\n".join([*(f"#define {define}" for define in defines), "", *map(_text, files)]), entry
+    # Compilers default to OpenCL C 1.2, in which they do not declare that extension's functions.
+    options = [f"{OPTIONS_LINE}-cl-std=CL3.0"] * ("DOT_KHR" in defines)
+    return "\n".join([*options, *(f"#define {define}" for define in defines), "", *map(_text, files)]), entry
 
 
 def exported_programs(layouts: Sequence[Layout]) -> dict[str, str]:

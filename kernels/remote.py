@@ -14,7 +14,7 @@ import numpy as np
 from repack.formats.errors import DriverError, NoDeviceError
 from repack.kernels.device import Buffer, Device, DeviceInfo, Kernel
 from repack.kernels.link import MAX_PAYLOAD, Kind, Link, LinkError, MangledError, RefusedError, Reply
-from repack.kernels.opencl_info import describe
+from repack.kernels.opencl_info import build_options, describe
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -115,7 +115,7 @@ class RemoteDevice(Device):
         self._in_flight: dict[int, str] = {}  # by request number: the kernels that are not known to have ended
 
     def compile(self, source: str, entry: str, label: str) -> Kernel:
-        payload = f"{entry}\0{source}".encode()
+        payload = f"{entry}\0{build_options(source)}\0{source}".encode()
         with self._requests():
             slot = self._new_slot()
             request = self._link.send(Kind.BUILD, slot.index, payload=payload)

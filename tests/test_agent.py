@@ -173,7 +173,7 @@ def test_the_agent_checks_lengths_and_handles(kind, fields, payload, message):
     with closing(Link(via(), 120)) as link:
         link.send(Kind.LIST)
         link.send(Kind.OPEN, 0)
-        link.send(Kind.BUILD, KERNEL, payload=f"add\0{ADD}".encode())
+        link.send(Kind.BUILD, KERNEL, payload=f"add\0\0{ADD}".encode())
         link.send(Kind.ALLOCATE, BUFFER, 2 * MAX_PAYLOAD)
         request = link.send(kind, *fields, payload=payload)
         with pytest.raises(RefusedError, match=message) as caught:

@@ -156,7 +156,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (next() < 240) { /* start with a kernel, a buffer and an image */
         put_frame(LIST, (uint64_t[4]){0}, "", 0, 0);
         put_frame(OPEN, (uint64_t[4]){0}, "", 0, 0);
-        put_frame(BUILD, (uint64_t[4]){0}, "k\0source", 8, 0);
+        put_frame(BUILD, (uint64_t[4]){0}, "k\0\0source", 9, 0);
         put_frame(ALLOCATE, (uint64_t[4]){1, next() % 8 ? 64 : 2 * MAX_PAYLOAD}, "", 0, 0);
         put_frame(IMAGE, (uint64_t[4]){2, 1}, "", 0, 0);
     }
