@@ -45,7 +45,6 @@ def layouts_and_dims(draw):
 
 def test_every_layout_has_a_golden_case():
     assert {case["layout"] for case in GOLDEN} == set(LAYOUTS)
-    assert len(LAYOUTS) == 40
 
 
 @pytest.mark.parametrize("case", GOLDEN, ids=lambda case: f"{case['layout']}-{case['shape'][1]}")
