@@ -100,7 +100,8 @@ INLINE void reorder(u8 *restrict to, count to_step, const u8 *restrict from, cou
 #define ORDER(b, s)                                                    \
     if (step->bits == b && step->span == s)                            \
         for (count i = 0; i < n; i++)                                  \
-            for (count at = 0; at < size; at += s) reorder_##b(to + i * to_step + at, from + i * from_step + at, s, inverse);
+            for (count at = 0; at < size; at += s)                     \
+                reorder_##b(to + i * to_step + at, from + i * from_step + at, s, inverse);
     CODE_ORDERS(ORDER)
 #undef ORDER
 }
@@ -130,7 +131,8 @@ INLINE void merge_scales(u8 *restrict stream, const u8 *restrict block, count bl
             for (int j = 0; j < each; j++) halves[i * each + j] = half;
             if (op == TIMES) factors[i] = (int8_t)step->factor;
             /* Not one memcpy: GCC 12 vectorises that here into aligned loads of unaligned bytes. */
-            else if (op == Q6_SCALES) for (int j = 0; j < 16; j += 4) store32((u8 *)factors + 16 * i + j, load32(block + 192 + j));
+            else if (op == Q6_SCALES)
+                for (int j = 0; j < 16; j += 4) store32((u8 *)factors + 16 * i + j, load32(block + 192 + j));
             else {
                 const u32 first = load32(block + 4 + 4 * mins), nibbles = load32(block + 12) >> 4 * mins;
                 store32((u8 *)factors + 8 * i, first & 0x3F3F3F3F);
@@ -190,7 +192,7 @@ WIDEST_VECTORS static void from_blocks(u8 *restrict stream, const u8 *restrict b
     }
 }
 
-/* Overwrites `stream`. */
+/* May overwrite `stream`. */
 WIDEST_VECTORS static void into_blocks(u8 *restrict stream, u8 *restrict block, count block_bytes, count n,
                                        const Step *step) {
     const count size = step->size, at = step->offset;

@@ -3,8 +3,9 @@
 // One work-item takes one result; launch 64 to a group, on any grid that has enough.
 kernel __attribute__((reqd_work_group_size(64, 1, 1)))
 void check_products(global const uchar *restrict source, global const float16 *restrict x,
-                    global const uint2 *restrict windows, global const uint *restrict ids, global const float *restrict y,
-                    global uint *verdict, uint M, uint K, uint positions, uint picks, uint planted) {
+                    global const uint2 *restrict windows, global const uint *restrict ids,
+                    global const float *restrict y, global uint *verdict, uint M, uint K, uint positions, uint picks,
+                    uint planted) {
     const uint index = get_global_id(1) * get_global_size(0) + get_global_id(0), position = index / M;
     count_group(verdict);
     if (position >= positions) return;

@@ -42,6 +42,7 @@ kernel void matvec(PLANE_PARAMS, global const float16 *restrict x, global const 
         barrier(CLK_LOCAL_MEM_FENCE);
     }
     if (wanted && me < group_rows) {
+#pragma unroll 8
         for (uint other = me + group_rows; other < items; other += group_rows) sum += partial[other];
         y[(size_t)position * y_stride + y_first + m] = sum;
     }

@@ -23,7 +23,9 @@ float merged(float scale) {
 #endif
 }
 
-int16 bits_at(global const uchar *bytes, uint shift, int mask) { return convert_int16(vload16(0, bytes)) >> shift & mask; }
+int16 bits_at(global const uchar *bytes, uint shift, int mask) {
+    return convert_int16(vload16(0, bytes)) >> shift & mask;
+}
 
 #if defined(MXFP4)
 constant float VALUES[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
@@ -58,7 +60,8 @@ Reference reference(global const uchar *row, uint h) {
     int16 codes = bits_at(p + BLOCK_BYTES - 16, k / 4, 15);
 #if defined(Q5_0) || defined(Q5_1)
     global const uchar *fifth = p + BLOCK_BYTES - 20 + k / 8;
-    codes += 16 * ((int16)(fifth[0] | fifth[1] << 8) >> (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) & 1);
+    const int16 elements = (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    codes += 16 * ((int16)(fifth[0] | fifth[1] << 8) >> elements & 1);
 #endif
 #if defined(MXFP4) || defined(IQ4_NL)
 #define FOUR(c) VALUES[c.x], VALUES[c.y], VALUES[c.z], VALUES[c.w]

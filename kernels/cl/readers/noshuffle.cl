@@ -17,7 +17,8 @@ Block read_block(READ_PARAMS) {
     codes = linear_codes(codes.even | codes.odd << 16, qh);
 #endif
 #if defined(Q4_K)  // s [S, 12, M]
-    const uint4 s = (uint4)(WORD(s_plane, 12 * eight), WORD(s_plane, 12 * eight + 4), WORD(s_plane, 12 * eight + 8), 0u);
+    const uint first = 12 * eight;
+    const uint4 s = (uint4)(WORD(s_plane, first), WORD(s_plane, first + 4), WORD(s_plane, first + 8), 0u);
 #elif defined(Q6_K)  // s [B, M, 2]: only this block's pair, so put it in every place
     const uint4 s = DOWN(((global const ushort *)s_plane), b) * 0x10001u;
 #else  // s [M, S, 12]
