@@ -25,9 +25,10 @@ fn low_f16(word: u32) -> f32 {
 // Four codes less ZERO, as signed bytes. No carry passes between them.
 fn int8_codes(codes: u32) -> u32 { return (codes + (128 - ZERO) * 0x01010101) ^ 0x80808080; }
 
-// The same as floats.
+// The same as floats. Converting each byte where it lies saves the shifts, and is exact.
 fn f32_codes(codes: u32) -> vec4f {
-    return vec4f(vec4(codes) & vec4u(0xFF, 0xFF00, 0xFF0000, 0xFF000000)) * vec4(1.0, 0x1p-8f, 0x1p-16f, 0x1p-24f) - f32(ZERO);
+    let in_place = vec4f(vec4(codes) & vec4u(0xFF, 0xFF00, 0xFF0000, 0xFF000000));
+    return in_place * vec4(1.0, 0x1p-8f, 0x1p-16f, 0x1p-24f) - f32(ZERO);
 }
 
 fn read_weights(start: u32, b: u32, j: u32) -> vec4f {

@@ -2,7 +2,7 @@
 // A group of 256 items computes 64 x 64 outputs, and an item 4 x 4 of them, 16 apart. Weights, decoded to int8, and
 // activations pass through shared memory two blocks at a time. Any M and N; groups: (ceil(N / 64), ceil(M / 64)).
 //
-// The 4 x 4 is written out: wgpu puts a counter in every loop, which keeps drivers from unrolling it.
+// The 4 x 4 is written out, since wgpu adds a 64-bit counter to every loop, and WGSL cannot ask for unrolling.
 struct Args { M: u32, K: u32, y_stride: u32, y_first: u32, N: u32 }
 var<immediate> args: Args;
 @group(0) @binding(1) var<storage, read> x_codes: array<vec4u>;
