@@ -105,7 +105,7 @@ int main(int argc, char **argv) {
     for (cl_uint k = 0; k < K; k++) REQUIRE(scanf("%f", &x[k]) == 1, "give %u numbers on standard input", K);
 
     open_device();
-    const cl_kernel kernel = build(folder, "matvec_f32", layout);
+    const cl_kernel kernel = build(folder, "matvec", layout);
     const cl_mem result = buffer(M * sizeof *y, NULL);
     const cl_mem buffers[] = {buffer(K * sizeof *x, x), buffer(sizeof expert, &expert), result};
     const cl_uint y_stride = M, y_first = 0, first_expert = 0, picks = 1, group_rows = 16;

@@ -15,6 +15,8 @@ from tiny_models import Tiny, write_model
 
 import repack
 
+if not os.environ.get("CI"):
+    pytest.importorskip("tokenizers")
 sys.path.insert(0, str(ROOT / "benchmarks"))
 import quality  # isort: skip (it puts the examples on the path)
 import generate
@@ -164,7 +166,7 @@ def test_load_c_multiplies(load_c, tmp_path):
         x = np.random.default_rng(0).standard_normal(matrix.shape[1])
         done = load_c(path, *arguments, x=x)
         assert done.returncode == 0, done.stderr
-        assert relative_error(np.array(done.stdout.split(), float), matrix @ x) < 2**-10  # moe rounds q5_k's scales
+        assert relative_error(np.array(done.stdout.split(), float), matrix @ x) < 0.01  # q8_1 costs 0.5%
 
 
 def test_load_c_refuses_wrong_input(load_c, tmp_path):
