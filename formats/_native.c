@@ -12,9 +12,12 @@
 #define INLINE static __forceinline
 #define restrict __restrict
 #define KEEP_LOOP
+#define ADVANCE(pointer, bytes) ((pointer) += (bytes))
 #else
 #define INLINE static inline __attribute__((always_inline))
 #define KEEP_LOOP _Pragma("GCC unroll 1") /* a short loop that is unrolled first is no longer vectorised */
+/* Hides a stride from the vectoriser: across blocks, GCC 12 and 13 gather unaligned bytes with aligned loads. */
+#define ADVANCE(pointer, bytes) __extension__({ (pointer) += (bytes); __asm__("" : "+r"(pointer)); })
 #endif
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_ADDRESS__)
 #define WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
@@ -60,7 +63,7 @@ INLINE u32 to_half(float value) {
 }
 
 INLINE void move_fixed(u8 *restrict to, count to_step, const u8 *restrict from, count from_step, count n, count size) {
-    for (count i = 0; i < n; i++) memcpy(to + i * to_step, from + i * from_step, (size_t)size);
+    for (count i = 0; i < n; i++, ADVANCE(to, to_step), ADVANCE(from, from_step)) memcpy(to, from, (size_t)size);
 }
 
 /* A strided copy. The usual sizes are spelt out so that each becomes a few instructions instead of a call. */
@@ -97,11 +100,10 @@ REORDER(reorder_1, u64, (SWAP(0x00AA00AA00AA00AA, 7), SWAP(0x0000CCCC0000CCCC, 1
 INLINE void reorder(u8 *restrict to, count to_step, const u8 *restrict from, count from_step, count n, const Step *step,
                     int inverse) {
     const count size = step->size;
-#define ORDER(b, s)                                                    \
-    if (step->bits == b && step->span == s)                            \
-        for (count i = 0; i < n; i++)                                  \
-            for (count at = 0; at < size; at += s)                     \
-                reorder_##b(to + i * to_step + at, from + i * from_step + at, s, inverse);
+#define ORDER(b, s)                                                                    \
+    if (step->bits == b && step->span == s)                                            \
+        for (count i = 0; i < n; i++, ADVANCE(to, to_step), ADVANCE(from, from_step)) \
+            for (count at = 0; at < size; at += s) reorder_##b(to + at, from + at, s, inverse);
     CODE_ORDERS(ORDER)
 #undef ORDER
 }
@@ -126,13 +128,11 @@ INLINE void merge_scales(u8 *restrict stream, const u8 *restrict block, count bl
     int8_t factors[BATCH];
     for (; n > 0; n -= BATCH / each) {
         const int blocks = n < BATCH / each ? (int)n : BATCH / each, mins = op == K_MINS;
-        for (int i = 0; i < blocks; i++, block += block_bytes) {
+        for (int i = 0; i < blocks; i++, ADVANCE(block, block_bytes)) {
             const u16 half = load16(block + (op == TIMES ? step->offset : op == Q6_SCALES ? 208 : 2 * mins));
             for (int j = 0; j < each; j++) halves[i * each + j] = half;
             if (op == TIMES) factors[i] = (int8_t)step->factor;
-            /* Not one memcpy: GCC 12 vectorises that here into aligned loads of unaligned bytes. */
-            else if (op == Q6_SCALES)
-                for (int j = 0; j < 16; j += 4) store32((u8 *)factors + 16 * i + j, load32(block + 192 + j));
+            else if (op == Q6_SCALES) memcpy(factors + 16 * i, block + 192, 16);
             else {
                 const u32 first = load32(block + 4 + 4 * mins), nibbles = load32(block + 12) >> 4 * mins;
                 store32((u8 *)factors + 8 * i, first & 0x3F3F3F3F);
@@ -148,7 +148,7 @@ INLINE void merge_scales(u8 *restrict stream, const u8 *restrict block, count bl
     }
 }
 
-#define EACH_BLOCK for (count i = 0; i < n; i++, block += block_bytes, stream += size)
+#define EACH_BLOCK for (count i = 0; i < n; i++, ADVANCE(block, block_bytes), stream += size)
 
 WIDEST_VECTORS static void from_blocks(u8 *restrict stream, const u8 *restrict block, count block_bytes, count n,
                                        const Step *step) {

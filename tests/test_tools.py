@@ -66,15 +66,24 @@ def test_oclgrind_sees_a_planted_fault(edit, report, tmp_path):
     assert report in under_oclgrind(tmp_path, "noshuffle.q4_0", [edit]).stderr
 
 
+def build_packer(folder, compiler, *flags, edit=("", "")):
+    require(shutil.which(compiler) and sys.platform == "linux", f"{compiler} on Linux")
+    source, library = (ROOT / "formats" / "_native.c").read_text().replace(*edit), folder / "_native.so"
+    flags = [*flags, "-shared", "-fPIC", "-Wall", "-Werror", f"-I{sysconfig.get_paths()['include']}"]
+    subprocess.run([compiler, *flags, "-xc", "-", "-o", library], input=source.encode(), check=True)
+    return library
+
+
 @pytest.mark.parametrize("planted", [False, True])
 def test_the_c_packer_under_sanitizers(planted, tmp_path):
-    compiler = require(shutil.which("gcc") if sys.platform == "linux" else None, "gcc on Linux")
-    source = (ROOT / "formats" / "_native.c").read_text()
-    if planted:
-        source = source.replace("height * g->row_blocks * widest", "height * g->row_blocks * widest - 1")
-    flags = ["-O1", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover", "-Wall", "-Werror"]
-    library, include = tmp_path / "_native.so", sysconfig.get_paths()["include"]
-    subprocess.run([compiler, *flags, f"-I{include}", "-xc", "-", "-o", library], input=source.encode(), check=True)
-    runtime = subprocess.check_output([compiler, "-print-file-name=libasan.so"], text=True).strip()
+    edit = ("row_blocks * widest", "row_blocks * widest - 1") if planted else ("", "")
+    library = build_packer(tmp_path, "gcc", "-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover", edit=edit)
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     done = python(PACK, library, env={"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"})
     assert ("heap-buffer-overflow" in done.stderr) if planted else (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_the_c_packer_with_a_distributions_flags(compiler, tmp_path):
+    done = python(PACK, build_packer(tmp_path, compiler, "-O3", "-U_FORTIFY_SOURCE", "-D_FORTIFY_SOURCE=3"))
+    assert (done.returncode, done.stderr) == (0, "")
