@@ -64,6 +64,7 @@ class Device(ABC):
     """
 
     info: DeviceInfo
+    uploads_in_place = False  # whether `upload` may use the array's own memory
 
     @abstractmethod
     def compile(self, source: str, entry: str, label: str) -> Kernel:
@@ -98,6 +99,10 @@ class Device(ABC):
         buffer = self.allocate(data.nbytes)
         self.write(buffer, data)
         return buffer
+
+    def host_memory(self, nbytes: int) -> NDArray[Any] | None:
+        """Bytes on the host that `write` sends faster than others, if there are such."""
+        return None
 
     def interop(self, array: Any) -> Interop | None:
         """None, unless `array` lives on this device."""

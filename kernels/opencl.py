@@ -18,7 +18,7 @@ from repack.formats.errors import DriverError, UsageError
 from repack.formats.streams import Array
 from repack.kernels.device import Buffer, Device, DeviceInfo, Interop, Kernel
 from repack.kernels.opencl_info import build_options, describe
-from repack.kernels.pinned import PinnedWriter
+from repack.kernels.pinned import PinnedMemory
 
 _PAGE = 4096
 _BUSY_SECONDS = 0.02
@@ -95,7 +95,8 @@ class OpenCLDevice(Device):
             raise UsageError("the queue runs out of order, and the kernels depend on each other; pass an in-order one")
         self.queue, self.context = queue, queue.context
         self.info = _describe(queue.device)
-        self._pinned: PinnedWriter | None = None
+        self.uploads_in_place = self.info.shares_host_memory
+        self._pinned = PinnedMemory(queue)
         self._last: str | None = None
 
     def compile(self, source: str, entry: str, label: str) -> Kernel:
@@ -116,7 +117,7 @@ class OpenCLDevice(Device):
             return Buffer(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes), nbytes)
 
     def upload(self, data: Array) -> Buffer:
-        if not self.info.shares_host_memory or data.ctypes.data % _PAGE:
+        if not self.uploads_in_place or data.ctypes.data % _PAGE:
             return super().upload(data)
         with _driver(f"mapping {data.nbytes:,} bytes"):
             flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
@@ -127,8 +128,12 @@ class OpenCLDevice(Device):
             if self.info.shares_host_memory or data.nbytes < _PINNED_FROM:
                 cl.enqueue_copy(self.queue, buffer.handle, data, dst_offset=offset)
             else:
-                self._pinned = self._pinned or PinnedWriter(self.queue)
                 self._pinned.write(buffer.handle, data.reshape(-1).view(np.uint8), offset)
+
+    def host_memory(self, nbytes: int) -> Array | None:
+        with contextlib.suppress(cl.Error):  # ordinary memory will do
+            return None if self.info.shares_host_memory else self._pinned.allocate(nbytes)
+        return None
 
     def image(self, buffer: Buffer) -> Buffer:
         with _driver("making an image"):
@@ -195,6 +200,4 @@ class OpenCLDevice(Device):
 
     def close(self) -> None:
         self.finish()
-        if self._pinned:
-            self._pinned.close()
-            self._pinned = None
+        self._pinned.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,32 +17,37 @@ _SLOTS = 3
 _SHARE_BYTES = 1 << 19  # the least that is worth another thread
 
 
-class PinnedWriter:
-    """Threads fill one slot while the device drains the others."""
-
+class PinnedMemory:
     def __init__(self, queue: Any) -> None:
         self._queue = queue
-        self._memory = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, _SLOTS * _SLOT_BYTES)
-        self._slots, _ = cl.enqueue_map_buffer(
-            queue, self._memory, cl.map_flags.WRITE, 0, (_SLOTS, _SLOT_BYTES), np.uint8
-        )
-        self._draining: list[Any] = [None] * _SLOTS
-        self._next = 0
+        self._allocations: list[tuple[Any, Array]] = []
+        self._slots: deque[tuple[Array, Any]] = deque()  # each with the event of its last copy
         self._threads = min(12, os.cpu_count() or 1)
         self._pool = ThreadPoolExecutor(self._threads)
 
+    def allocate(self, nbytes: int) -> Array:
+        memory = cl.Buffer(self._queue.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+        flags = cl.map_flags.READ | cl.map_flags.WRITE
+        array: Array = cl.enqueue_map_buffer(self._queue, memory, flags, 0, (nbytes,), np.uint8)[0]
+        self._allocations.append((memory, array))
+        return array
+
     def write(self, buffer: Any, data: Array, offset: int) -> None:
+        """Memory that is not pinned goes through slots that are: threads fill one while the device drains the rest."""
+        if any(np.may_share_memory(data, array) for _, array in self._allocations):
+            cl.enqueue_copy(self._queue, buffer, data, dst_offset=offset)
+            return
         for start in range(0, len(data), _SLOT_BYTES):
-            chunk, index = data[start : start + _SLOT_BYTES], self._next
-            self._next = (index + 1) % _SLOTS
-            if self._draining[index] is not None:
-                self._draining[index].wait()
-            slot = self._slots[index, : len(chunk)]
-            shares = max(1, min(self._threads, len(chunk) // _SHARE_BYTES))
-            list(self._pool.map(np.copyto, np.array_split(slot, shares), np.array_split(chunk, shares)))
-            self._draining[index] = cl.enqueue_copy(
-                self._queue, buffer, slot, dst_offset=offset + start, is_blocking=False
-            )
+            if len(self._slots) < _SLOTS:
+                slot = self.allocate(_SLOT_BYTES)
+            else:
+                slot, drained = self._slots.popleft()
+                drained.wait()
+            chunk = data[start : start + _SLOT_BYTES]
+            staged, shares = slot[: len(chunk)], max(1, min(self._threads, len(chunk) // _SHARE_BYTES))
+            list(self._pool.map(np.copyto, np.array_split(staged, shares), np.array_split(chunk, shares)))
+            event = cl.enqueue_copy(self._queue, buffer, staged, dst_offset=offset + start, is_blocking=False)
+            self._slots.append((slot, event))
             self._queue.flush()
 
     def close(self) -> None:

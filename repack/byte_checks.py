@@ -20,6 +20,7 @@ from repack.formats.limits import MIB
 from repack.formats.manifest import RAW, Stored, Task
 from repack.formats.pieces import Region
 from repack.formats.streams import Array
+from repack.kernels.device import Device
 from repack.reports import Failure
 from repack.source import Source
 from repack.workers import Arena, ThreadArenas, worker_count
@@ -76,13 +77,16 @@ def _batches(stored: Stored) -> Iterator[Batch]:
 
 
 class ByteChecker:
-    def __init__(self, container: Container, source: Source | None, device_follows: bool) -> None:
-        self._container, self._source, self._device_follows = container, source, device_follows
+    def __init__(self, container: Container, source: Source | None, device: Device | None) -> None:
+        """`device` is the one that gets the batches, if any does."""
+        self._container, self._source, self._device = container, source, device
         self._arenas, self._memory = ThreadArenas(), 3 * container.manifest.largest_task()
 
     def check(self, tensors: Iterable[Stored]) -> Generator[Batch, None, None]:
         pool = ThreadPoolExecutor(worker_count(None, self._memory // 3))
-        arenas = itertools.cycle([Arena() for _ in range(_BATCHES_AT_ONCE)])
+        arenas = itertools.cycle(
+            [Arena(self._device.host_memory) if self._device else Arena() for _ in range(_BATCHES_AT_ONCE)]
+        )
         pending: deque[tuple[Batch, list[Future[_Finding]]]] = deque()
 
         def oldest() -> Batch:
@@ -155,7 +159,7 @@ class ByteChecker:
         assert layout and region
         dims = region.dims(task.stored.record.dims)
         padded = layout.padded(dims) != dims or any(plane.stream.op == Op.PADDED for plane in layout.planes)
-        if padded or not self._device_follows:
+        if padded or not self._device:
             for name, data in packing.pack(layout, dims, blocks, arena).items():
                 if digest(data) != digest(planes[name]):
                     return f"plane {name!r} has padding that is not zero, or a scale that is not the source's"

@@ -45,7 +45,7 @@ class Device:
         self.info: DeviceInfo = suite.device.info
 
     def load(self, tensor: Tensor) -> DeviceMatrix:
-        """Put a tensor's planes on the device: without a copy where it shares the host's memory."""
+        """Put a tensor's planes on the device: without a copy where an OpenCL device shares the host's memory."""
         from repack.kernels.matrix import DeviceMatrix
         from repack.model import flat_planes
 
@@ -55,7 +55,7 @@ class Device:
         if layout.api != self.info.api:
             raise UsageError(f"tensor {tensor.name!r} is {layout.id}; open a device with api={layout.api!r} for it")
         matrix = DeviceMatrix(self._suite, layout, tuple(tensor.shape), planes)
-        if not self.info.shares_host_memory:
+        if not self._suite.device.uploads_in_place:
             tensor._release()
         return matrix
 

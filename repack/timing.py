@@ -72,7 +72,7 @@ class Workload:
         self.parts = [self._load() for _ in range(copies)]
 
     def _load(self) -> Part:
-        shared = self.suite.device.info.shares_host_memory  # then an upload might not copy
+        shared = self.suite.device.uploads_in_place
         planes = {name: data.copy() if shared else data for name, data in self.planes.items()}
         return load_part(self.suite, self.layout, self.dims, planes, Region(*map(range, self.dims[:2])))
 

@@ -171,7 +171,7 @@ def run(
         state = _Run(container, request, _open_suites(request, selected, opener, watch, cleanup))
         everything = [*selected, manifest.rest]
         meter = Meter(progress, "verifying", sum(stored.record.nbytes for stored in everything))
-        checker = ByteChecker(container, source, device_follows=bool(state.suites))
+        checker = ByteChecker(container, source, next((suite.device for suite in state.suites.values()), None))
         for batch in cleanup.enter_context(contextlib.closing(checker.check(everything))):
             watch("checking bytes")
             state.take(batch)

@@ -47,15 +47,19 @@ def in_order(work: Callable[[T], R], items: Iterable[T], workers: int, ahead: in
 class Arena:
     """Hands out page-aligned arrays from one reused buffer, since fresh memory costs a fault for every page."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocate: Callable[[int], Array | None] = lambda nbytes: None) -> None:
+        """`allocate` may supply special memory."""
+        self._allocate = allocate
         self._memory = np.empty(0, np.uint8)
         self._used = 0
 
     def reset(self, nbytes: int) -> None:
         """Take back everything, and make room for up to 16 arrays of that many bytes together."""
-        if len(self._memory) < nbytes + 17 * _PAGE:
+        nbytes += 17 * _PAGE
+        if len(self._memory) < nbytes:
             self._memory = np.empty(0, np.uint8)  # free the old one first
-            self._memory = np.empty(nbytes + 17 * _PAGE, np.uint8)
+            special = self._allocate(nbytes)
+            self._memory = np.empty(nbytes, np.uint8) if special is None else special
         self._used = -self._memory.ctypes.data % _PAGE
 
     def __call__(self, nbytes: int) -> Array:

@@ -1,12 +1,15 @@
 """Every layout through every kernel, judged by the gguf package, and then through verify."""
 
+import dataclasses
+
 import numpy as np
 import pytest
-from support import Borrowed, container_of, decoded, ragged_shape, relative_error, verify_on, weights, write_gguf
+from support import Borrowed, container_of, decoded, local_device, ragged_shape, relative_error, verify_on, weights, write_gguf
 
 import repack
 from repack.formats.layouts import LAYOUTS
 from repack.kernels import discovery
+from repack.kernels.opencl import OpenCLDevice
 
 
 def load(device, path, name="t0", portable=False):
@@ -135,3 +138,14 @@ def test_portable_runs_plain_code_on_plain_buffers(tmp_path, device_for):
 def test_the_unrolled_code_that_gpus_get(tmp_path, device_for):
     path, _ = container_of(tmp_path, "tiled.q4_k")
     assert verify_on(Borrowed(device_for("opencl"), type="gpu", compute_units=132), path).ok
+
+
+def test_uploads_as_a_discrete_gpu_takes_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("repack.kernels.opencl._PINNED_FROM", 0)
+    monkeypatch.setattr("repack.kernels.pinned._SLOT_BYTES", 4096)
+    device = OpenCLDevice(local_device("opencl").queue)
+    device.info, device.uploads_in_place = dataclasses.replace(device.info, shares_host_memory=False), False
+    path, (tensor,) = container_of(tmp_path, "moe.q5_0")
+    assert device.host_memory(16) is not None
+    assert verify_on(device, path).ok  # from pinned memory
+    assert_products(load(device, path), decoded(tensor))  # from the mapped file, through the slots
