@@ -109,9 +109,13 @@ class OpenCLSuite(Suite):
             for part in parts:
                 self._batched(product, part, job, x)
 
+    def _items(self, wanted: int) -> int:
+        """Phones allow a kernel fewer items than their stated limit, the more registers it takes."""
+        is_roomy = "dot_ptx" in self.features or (self.device.info.type == "cpu" and not self.portable)
+        return 1 << min(wanted if is_roomy else 64, self.device.info.max_work_items).bit_length() - 1
+
     def _matvec(self, part: Part, job: Job) -> None:
-        info, rows = self.device.info, part.dims.rows
-        items = 1 << min(256, info.max_work_items).bit_length() - 1
+        info, rows, items = self.device.info, part.dims.rows, self._items(256)
         # More rows to a group share its quantising. Fewer give more groups, while there are turns for the items.
         group_rows, turns = items, min(32, ceil_div(part.dims.columns, 256))
         while group_rows > 1 and items // group_rows * 2 <= turns:
@@ -126,8 +130,7 @@ class OpenCLSuite(Suite):
     def route(self, part: Part, ids: Buffer, positions: int) -> Routing:
         tiles = positions // 32 + min(part.dims.experts, positions)
         buffers = self.scratch("slots", 128 * tiles), self.scratch("experts", 2 * tiles), self.scratch("count", 4)
-        # A kernel may be allowed fewer items than the device's limit; only NVIDIA's is known to hold for this one.
-        items = min(1024 if "mma" in self.features else 256, self.device.info.max_work_items)
+        items = self._items(1024)
         bank = part.region.experts.start, part.dims.experts
         self.run("route", None, (1, 1), items, ids, *buffers, positions, *bank)
         return Routing(*buffers, tiles)

@@ -83,7 +83,7 @@ class ByteChecker:
         self._arenas, self._memory = ThreadArenas(), 3 * container.manifest.largest_task()
 
     def check(self, tensors: Iterable[Stored]) -> Generator[Batch, None, None]:
-        pool = ThreadPoolExecutor(worker_count(None, self._memory // 3))
+        pool = ThreadPoolExecutor(worker_count(None, self._memory * 2 // 3))
         arenas = itertools.cycle(
             [Arena(self._device.host_memory) if self._device else Arena() for _ in range(_BATCHES_AT_ONCE)]
         )
@@ -154,7 +154,7 @@ class ByteChecker:
         return _Finding(failures, right)
 
     def _check_repacked(self, task: Task, blocks: Array, planes: dict[str, Array], arena: Arena) -> str | None:
-        """Rebuilding the source ignores padding and merged scales. The device sees the scales, but never the padding."""
+        """Rebuilding the source ignores padding and merged scales. The device sees the scales, but no padding."""
         layout, region = task.stored.record.layout, task.piece.region
         assert layout and region
         dims = region.dims(task.stored.record.dims)
@@ -162,7 +162,7 @@ class ByteChecker:
         if padded or not self._device:
             for name, data in packing.pack(layout, dims, blocks, arena).items():
                 if digest(data) != digest(planes[name]):
-                    return f"plane {name!r} has padding that is not zero, or a scale that is not the source's"
+                    return f"plane {name!r} has padding that is not zero, or a wrong scale"
         return None
 
     def _compare_with_source(self, task: Task, blocks: Array, failures: list[Failure], arena: Arena) -> list[Failure]:

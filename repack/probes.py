@@ -1,6 +1,6 @@
 """The inputs with which verify runs the product kernels.
 
-A probe is a row of activations that q8_1 holds exactly: whole numbers up to 127, times a power of two, with a 127 in
+A probe is a row of activations that q8_1 holds exactly: whole numbers up to 127, times a scale, with a 127 in
 each block. So the reference takes the f32 input, and owes nothing to the device's quantiser or router.
 
 The worst-case rounding error of a long dense product is large enough to hide a dropped block. So besides one dense
@@ -20,7 +20,7 @@ from repack.formats.streams import Array
 _WINDOW_BLOCKS = 8
 _MOST_WINDOWS = 64
 _CROWD = 35  # more than a tile of 32 slots, and no multiple of any kernel's batch
-MOST_POSITIONS = _MOST_WINDOWS + 2  # for one expert
+MOST_POSITIONS = _MOST_WINDOWS + 3  # for one expert
 
 
 class Case(NamedTuple):
@@ -46,7 +46,9 @@ def probe_rows(layout: Layout, columns: int, windows: list[tuple[int, int]], rng
         codes = rng.integers(32, 128, (end - first, 32))  # none is small, so every weight counts
         codes[np.arange(end - first), rng.integers(0, 32, end - first)] = 127
         codes *= rng.integers(0, 2, codes.shape) * 2 - 1
-        row[first:end] = np.ldexp(codes, largest - rng.integers(0, 3, (end - first, 1)).astype(np.int32))
+        # Scales of 17 bits: f16 cannot hold them, and f32 still holds their products with the codes.
+        scales = rng.integers(1 << 16, 1 << 17, (end - first, 1)) | 1
+        row[first:end] = np.ldexp(codes * scales, largest - 17 - rng.integers(0, 3, scales.shape).astype(np.int32))
     return x.reshape(len(windows), columns)
 
 

@@ -35,10 +35,10 @@ def check_quantizer(suite: Suite, rng: np.random.Generator) -> Failure | None:
     return None
 
 
-def _routing_fault(slots: Array, experts: Array, ids: Array) -> str | None:
+def _routing_fault(slots: Array, experts: Array, ids: Array, own: Array) -> str | None:
     real = slots != _EMPTY
-    if not np.array_equal(np.sort(slots[real]), np.arange(len(ids))):
-        return "does not give each position exactly one slot"
+    if not np.array_equal(np.sort(slots[real]), own):
+        return "does not give each of the bank's positions exactly one slot"
     if (ids[slots[real]] != np.repeat(experts, real.sum(axis=1))).any():
         return "puts a position in another expert's tile"
     if (real[:, 1:] > real[:, :-1]).any():
@@ -50,10 +50,13 @@ def check_router(suite: Suite, part: Part, ids: Array) -> Failure | None:
     routing = suite.route(part, suite.put("ids", ids), len(ids))
     if routing is None:
         return None
-    tiles, needed = int(suite.device.read(routing.in_use, 4).view(np.int32)[0]), int((-(-np.bincount(ids) // 32)).sum())
+    ids = ids.astype(np.int64) - part.region.experts.start
+    own = np.flatnonzero((ids >= 0) & (ids < part.dims.experts))
+    tiles = int(suite.device.read(routing.in_use, 4).view(np.int32)[0])
+    needed = int((-(-np.bincount(ids[own]) // 32)).sum())
     fault: str | None = f"makes {tiles} tiles instead of {needed}"
     if tiles == needed:
         slots = suite.device.read(routing.slots, 128 * tiles).view(np.uint32).reshape(tiles, 32)
         experts = suite.device.read(routing.experts, (2 * tiles + 3) // 4 * 4).view(np.uint16)[:tiles]
-        fault = _routing_fault(slots, experts, ids)
+        fault = _routing_fault(slots, experts, ids, own)
     return Failure("kernels", f"the router {fault}", "route") if fault else None

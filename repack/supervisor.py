@@ -22,6 +22,7 @@ from repack.formats.errors import DriverError, UsageError
 from repack.progress import Progress
 
 DEFAULT_TIMEOUT = 120.0
+READING = "reading the files"  # a step that is not the driver's, and takes as long as the disk does
 _LOG_BYTES = 8192
 # -P is too new to rely on, so the path is replaced before anything can be imported from the current folder.
 _CHILD = "import sys; sys.path[:] = sys.argv[1:]; from repack.supervisor import serve; serve()"
@@ -90,20 +91,23 @@ def call(function: str, request: object, progress: Progress | None, timeout: flo
                 child.stdin.write(pickle.dumps((function, request)))
                 child.stdin.flush()
             while True:
-                kind, *content = messages.get(timeout=patience)
+                kind, *content = messages.get(timeout=None if step == READING else patience)
                 if kind == "result":
                     return content[0]
                 if kind == "error":
                     raise content[0]
                 if kind == "end":
-                    what = f"crashed ({_ending(child.wait(timeout))}) while {step}; try --portable, or another driver"
+                    ending = _ending(child.wait(timeout))
+                    what = f"the driver crashed ({ending}) while {step}; try --portable, or another driver"
+                    if step == READING:
+                        what = f"the verifying process ended ({ending}) while {step}; see whether memory ran out"
                     break
                 if kind == "step":
                     step, patience = content[0], timeout
                 elif progress:
                     progress(*content)
         except (queue.Empty, subprocess.TimeoutExpired):
-            what = f"hung for {patience:g} s while {step}; try --portable, or a longer --timeout if it is only slow"
+            what = f"the driver hung for {patience:g} s while {step}; try --portable, or a longer --timeout"
         finally:
             child.kill()
             with contextlib.suppress(OSError):
@@ -113,4 +117,4 @@ def call(function: str, request: object, progress: Progress | None, timeout: flo
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
         verb, _, label = step.partition(" ")
         kernel = label if verb in ("compiling", "running") else None
-        raise DriverError(f"the driver {what}", kernel, log.read().decode(errors="replace"))
+        raise DriverError(what, kernel, log.read().decode(errors="replace"))

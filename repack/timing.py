@@ -11,7 +11,6 @@ import numpy as np
 
 from repack import probes
 from repack.benchmarking import Benchmark, Request, Timing
-from repack.device_checks import Subject
 from repack.formats import packing
 from repack.formats.layouts import LAYOUTS, Dims, Layout
 from repack.formats.limits import MIB
@@ -21,9 +20,12 @@ from repack.kernels import discovery
 from repack.kernels.device import Buffer
 from repack.kernels.matrix import default_product, load_part, split
 from repack.kernels.suite import Job, Part, Suite
+from repack.product_checks import check_kernels
 from repack.progress import Meter, Progress
 from repack.reports import Failure
+from repack.subject import Subject
 from repack.synthetic import random_blocks
+from repack.weight_checks import check_weights
 
 _PICKS = 8
 _LARGEST_PLANE = 512 * MIB
@@ -78,7 +80,7 @@ class Workload:
 
     def check(self) -> Failure | None:
         subject = Subject(self.suite, self.parts[0], self.blocks.reshape(-1), (0, 0), self.rng)
-        return subject.check_weights() or subject.check_kernels(self.routed, thorough=True)
+        return check_weights(subject) or check_kernels(subject, self.routed, thorough=True)
 
     def picks(self, tokens: int) -> Array:
         """Expert ids [tokens, picks], spread evenly."""

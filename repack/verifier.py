@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from repack import planning, probes
-from repack.byte_checks import Batch, ByteChecker
+from repack.byte_checks import BATCH_BYTES, Batch, ByteChecker
 from repack.container import Container
 from repack.formats.errors import DamagedError, DriverError, NoDeviceError, UsageError
+from repack.formats.layouts import Dims
 from repack.formats.manifest import Manifest, Stored
-from repack.formats.pieces import Region
 from repack.kernels import discovery
 from repack.kernels.device import Device, DeviceInfo
 from repack.kernels.matrix import load_part, split
@@ -21,6 +21,7 @@ from repack.kernels.suite import Suite
 from repack.progress import Meter, Progress
 from repack.reports import Failure, Fit, TensorVerdict, Verification
 from repack.source import Source
+from repack.supervisor import READING
 from repack.verifying import Request
 
 _CHECKS = ("id", "source", "bytes", "weights", "kernels")
@@ -73,7 +74,7 @@ class _Run:
         self.failures: dict[str, dict[str, Failure]] = {}  # by tensor, the first of each check
         self.checks: dict[str, set[str]] = {}
         self.weights = 0
-        self._shapes_met: set[object] = set()
+        self.shapes_met: dict[tuple[str, Dims, bool], bool] = {}
 
     def take(self, batch: Batch) -> None:
         record = batch.stored.record
@@ -92,7 +93,10 @@ class _Run:
                 raise
 
     def _on_device(self, batch: Batch) -> Iterator[tuple[str, Failure | None]]:
-        from repack.device_checks import Subject  # late: checksums alone need no decoder
+        # Late: checksums alone need no decoder.
+        from repack.product_checks import check_kernels
+        from repack.subject import Subject
+        from repack.weight_checks import check_weights
 
         record, layout = batch.stored.record, batch.stored.record.layout
         assert layout and batch.region and batch.blocks is not None
@@ -100,17 +104,18 @@ class _Run:
         rng = np.random.default_rng(batch.tasks[0].first_digest)
         # The source, the results and the gathered probes must fit the device's buffers too.
         row_bytes = max(layout.type.row_bytes(dims.columns), 8 * probes.MOST_POSITIONS)
-        for region in split(layout, dims, suite.device.info.max_buffer, row_bytes, 160 * dims.columns):
+        limit = min(suite.device.info.max_buffer, BATCH_BYTES)
+        for region in split(layout, dims, limit, row_bytes, 160 * dims.columns):
             part = load_part(suite, layout, dims, batch.planes, region)
-            part.region = Region(range(part.dims.experts), range(part.dims.rows))  # checked as a tensor of its own
             origin = batch.region.experts.start + region.experts.start, batch.region.rows.start + region.rows.start
             span = region.source_range(layout.type, dims)
             subject = Subject(suite, part, batch.blocks[span.start : span.stop], origin, rng)
-            yield "weights", subject.check_weights()
+            yield "weights", check_weights(subject)
             self.weights += math.prod(part.dims)
             shape = layout.id, part.dims, routed
-            yield "kernels", subject.check_kernels(routed, thorough=shape not in self._shapes_met)
-            self._shapes_met.add(shape)
+            yield "kernels", check_kernels(subject, routed, thorough=not self.shapes_met.get(shape))
+            # Any kernel gets the products of zeros right, so they leave the shape to a later part.
+            self.shapes_met[shape] = self.shapes_met.get(shape) or bool(subject.expected.weights.any())
 
     def verdict(self, stored: Stored, host_checks: set[str]) -> TensorVerdict:
         name = stored.record.name
@@ -154,6 +159,7 @@ def run(
     watch: Callable[[str], None] = lambda step: None,
     opener: Opener = discovery.open_device,
 ) -> Verification:
+    watch(READING)
     try:
         container = Container(request.path)
     except DamagedError as error:
@@ -172,11 +178,15 @@ def run(
         everything = [*selected, manifest.rest]
         meter = Meter(progress, "verifying", sum(stored.record.nbytes for stored in everything))
         checker = ByteChecker(container, source, next((suite.device for suite in state.suites.values()), None))
+        watch(READING)
         for batch in cleanup.enter_context(contextlib.closing(checker.check(everything))):
-            watch("checking bytes")
+            watch("uploading weights")
             state.take(batch)
+            watch(READING)
             meter.advance(sum(len(task.piece.source) for task in batch.tasks))
-        return _report(state, selected, {"bytes", "source"} if source else {"bytes"})
+        report = _report(state, selected, {"bytes", "source"} if source else {"bytes"})
+        watch("closing the device")
+        return report
 
 
 def _file_failures(state: _Run) -> list[Failure]:
@@ -200,6 +210,11 @@ def _report(state: _Run, selected: list[Stored], host_checks: set[str]) -> Verif
     suites = [suite for suite in state.suites.values() if suite.labels_run]
     infos = tuple(suite.device.info for suite in suites)
     fit, warnings = _fit(manifest, infos[0]) if infos else (None, [])
+    warnings += [
+        f"{layout} {list(dims)} was checked only on weights that are zero, which prove little of its kernels"
+        for (layout, dims, _), met in state.shapes_met.items()
+        if not met
+    ]
     return Verification(
         ok=not failures and all(verdict.ok for verdict in tensors),
         path=container.path,

@@ -23,7 +23,9 @@ def add_quantised(writer: gguf.GGUFWriter, ggml: ctypes.CDLL, name: str, weights
     blocks = np.empty(gguf.quant_shape_to_byte_shape(weights.shape, kind_id), np.uint8)
     ggml.ggml_quantize_chunk.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
     columns = weights.shape[-1]
-    ggml.ggml_quantize_chunk(kind_id, weights.ctypes.data, blocks.ctypes.data, 0, weights.size // columns, columns, None)
+    ggml.ggml_quantize_chunk(
+        kind_id, weights.ctypes.data, blocks.ctypes.data, 0, weights.size // columns, columns, None
+    )
     writer.add_tensor(name, blocks, raw_dtype=kind_id)
 
 

@@ -106,6 +106,38 @@ def test_broken_routing(edit, kernel, failure_of):
     assert failure_of("moe.q5_0", edit).kernel.startswith(kernel)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("matvec", "y_stride + y_first + m]", "M + m]"),
+        ("matvec", "E ? ids[position] - first_expert : 0", "E ? min(ids[position] - first_expert, E - 1) : 0"),
+        ("matmul_f32", "n < used && m < M", "n < used && m <= M"),
+        ("route", "ids[position] - first_expert", "ids[position]"),
+        ("matvec", "x_scales[b] = block.scales;", "x_scales[b] = as_float2(as_uint2(block.scales) & 0xFFFFE000u);"),
+    ],
+    ids=[
+        "ignores the part's rows",
+        "takes another part's expert",
+        "writes a row more",
+        "ignores the part's experts",
+        "f16 scales",
+    ],
+)
+def test_a_fault_that_only_a_split_tensor_or_real_activations_show(edit, tmp_path, device_for):
+    path, _ = container_of(tmp_path, "moe.q5_0", (3, 70, 352), (70, 352))
+    report = verify_on(Borrowed(device_for("opencl"), [edit]), path)
+    assert {failure.kernel.split("[")[0] for tensor in report.tensors for failure in tensor.failures} == {edit[0]}
+
+
+def test_a_tensor_of_zeros_does_not_stand_for_its_shape(tmp_path, device_for):
+    real = weights("t1", "q5_0", (70, 352))
+    zeros = real._replace(name="t0", data=np.zeros_like(real.data))
+    path = repack.convert(write_gguf(tmp_path / "m.gguf", [zeros, real])).output
+    device = Borrowed(device_for("opencl"), [("matmul_dp4a", "= sums[s];", "= -2 * sums[s];")])
+    assert [tensor.ok for tensor in verify_on(device, path).tensors] == [True, False]
+    assert "weights that are zero" in verify_on(device, path, quick=True).warnings[0]
+
+
 def test_a_fault_that_only_one_shape_shows(tmp_path, device_for):
     path, _ = container_of(tmp_path, "moe.q5_0", (70, 128), (70, 160))
     edit = "matmul_dp4a", "j < blocks; j++", "j < blocks / 4 * 4; j++"

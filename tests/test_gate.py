@@ -8,7 +8,7 @@ from host_support import at_startup, command, flip, names_in, small_model, small
 from support import Borrowed, cli, container_of, entry, local_device, require, verify_on, weights, write_gguf
 
 import repack
-from repack import byte_checks
+from repack import byte_checks, supervisor
 from repack.formats import packing, pieces
 from repack.kernels import discovery
 
@@ -116,6 +116,18 @@ def test_quick_and_tensor_say_what_they_left_out(tmp_path, device_for):
     run = command("verify", path, "--checksums-only", "--tensor", "[ab]")
     assert (run.code, "left out: 1 tensor (c)" in run.out, "No kernel ran" in run.out) == (0, True, True)
     assert command("verify", path, "--checksums-only", "--tensor", "a", "--tensor", "d").code == 2
+
+
+def test_a_slow_disk_is_no_hung_driver(tmp_path):
+    slow = (
+        "import time\ndef work(request, progress, watch):\n    watch(request)\n    time.sleep(0.6)\n    return 'done'"
+    )
+    (tmp_path / "slow.py").write_text(slow)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        assert supervisor.call("slow:work", supervisor.READING, None, 0.1) == "done"
+        with pytest.raises(repack.DriverError, match="hung"):
+            supervisor.call("slow:work", "running fill", None, 0.1)
 
 
 @pytest.mark.parametrize(

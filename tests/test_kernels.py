@@ -4,7 +4,17 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support import Borrowed, container_of, decoded, local_device, ragged_shape, relative_error, verify_on, weights, write_gguf
+from support import (
+    Borrowed,
+    container_of,
+    decoded,
+    local_device,
+    ragged_shape,
+    relative_error,
+    verify_on,
+    weights,
+    write_gguf,
+)
 
 import repack
 from repack.formats.layouts import LAYOUTS
@@ -149,3 +159,13 @@ def test_uploads_as_a_discrete_gpu_takes_them(tmp_path, monkeypatch):
     assert device.host_memory(16) is not None
     assert verify_on(device, path).ok  # from pinned memory
     assert_products(load(device, path), decoded(tensor))  # from the mapped file, through the slots
+
+
+def test_many_short_experts_need_no_huge_buffer(tmp_path, device_for):
+    class Measured(Borrowed):
+        def allocate(self, nbytes):
+            assert nbytes <= 128 << 20
+            return self._device.allocate(nbytes)
+
+    path, _ = container_of(tmp_path, "trans4.q4_0", (100, 1, 16384))
+    assert verify_on(Measured(device_for("opencl")), path).ok

@@ -1,7 +1,7 @@
-// Checks every y[p, m] against row m of expert ids[p] of the source, times row p / picks of the f32 activations.
+// Checks every y[p, y_first + m] against row m of expert ids[p] of the source, times row p / picks of the f32 x.
 // That row of x is zero outside its window, a range of blocks. An index is p * M + m.
 // One item takes one result; launch 64 to a group, on any grid that has enough.
-struct Args { M: u32, K: u32, positions: u32, picks: u32, planted: u32 }
+struct Args { M: u32, K: u32, y_stride: u32, y_first: u32, positions: u32, picks: u32, planted: u32 }
 var<immediate> args: Args;
 @group(0) @binding(0) var<storage, read> source: array<u32>;
 @group(0) @binding(1) var<storage, read> x: array<mat4x4f>;
@@ -30,7 +30,8 @@ fn check_products(place: Place) {
     }
     // The same bound as `rounding_bound` in probes.py, which gives the reasons.
     let bound = f32(4 * (window.y - window.x) + 48) * 0x1p-24f * dot(sizes, vec4(1.0)) + 0x1p-110f;
-    let is_number = (y[index] & 0x7FFFFFFF) < 0x7F800000;  // by its bits: a shader may assume that no NaN exists
-    let error = abs(bitcast<f32>(y[index]) - dot(sums, vec4(1.0)));
+    let result = y[position * args.y_stride + args.y_first + index % args.M];
+    let is_number = (result & 0x7FFFFFFF) < 0x7F800000;  // by its bits: a shader may assume that no NaN exists
+    let error = abs(bitcast<f32>(result) - dot(sums, vec4(1.0)));
     if !is_number || error > bound { report(index, index == args.planted); }
 }
