@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import struct
 import sys
 import time
@@ -46,6 +47,8 @@ def find() -> list[tuple[DeviceInfo, Callable[[], Device]]]:
 
         return open_device
 
+    if os.environ.get("OCL_ICD_FILENAMES") == "":  # with it empty, the loader in pyopencl's wheel corrupts the heap
+        del os.environ["OCL_ICD_FILENAMES"]
     found = []
     with contextlib.suppress(cl.Error):  # having no platform, or no device on one, is an error to OpenCL
         for platform in cl.get_platforms():

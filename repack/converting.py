@@ -12,7 +12,7 @@ from repack import planning
 from repack.files import InputFile, StrPath
 from repack.formats.errors import DriverError, NoDeviceError, UsageError
 from repack.inspecting import Inspection, describe, inspect
-from repack.output import Draft, check_destination, output_path
+from repack.output import Draft, check_destination, output_path, syncing
 from repack.progress import Meter, Progress
 from repack.reports import Verification
 from repack.source import Source
@@ -74,14 +74,14 @@ def convert(
     size = len(head) + manifest.data_bytes
     check_destination([final], size * (1 + compress), force, [*model.paths, *([Path(plan)] if plan else [])])
     with Draft(final) as plain, Draft(final) as packed:
-        write_container(model, manifest, head, plain, threads, progress)
         draft = packed if compress else plain
-        if compress:
-            from repack import seekable
+        with syncing([draft]):
+            write_container(model, manifest, head, plain, threads, progress)
+            if compress:
+                from repack import seekable
 
-            with contextlib.closing(InputFile(plain.path)) as file:
-                size = seekable.compress(file, packed, threads, Meter(progress, "compressing", size))
-        draft.sync()
+                with contextlib.closing(InputFile(plain.path)) as file:
+                    size = seekable.compress(file, packed, threads, Meter(progress, "compressing", size))
         container = inspect(draft.path)
         report = _verify_draft(draft, device, via, timeout, progress) if verify else None
         ok = not report or report.ok

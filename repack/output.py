@@ -6,12 +6,16 @@ import contextlib
 import errno
 import os
 import shutil
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from repack.files import Positional, StrPath
 from repack.formats.errors import OutputError, UsageError
+
+_SYNC_SECONDS = 0.05
 
 
 @contextlib.contextmanager
@@ -115,3 +119,25 @@ class Draft:
                 os.fsync(folder)
             finally:
                 os.close(folder)
+
+
+@contextlib.contextmanager
+def syncing(drafts: Sequence[Draft]) -> Iterator[None]:
+    """Sync the drafts all through the block and at its end. Else a disk's own cache drains only after the work."""
+    done = threading.Event()
+
+    def keep_syncing() -> None:
+        while not done.wait(_SYNC_SECONDS):
+            for draft in drafts:
+                if not done.is_set() and draft.path.exists():
+                    draft.sync()
+
+    with ThreadPoolExecutor(1) as pool:
+        background = pool.submit(keep_syncing)
+        try:
+            yield
+        finally:
+            done.set()
+    background.result()  # the system reports a failed write only once
+    for draft in drafts:
+        draft.sync()

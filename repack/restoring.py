@@ -13,7 +13,7 @@ from repack.formats import packing
 from repack.formats.errors import DamagedError
 from repack.formats.manifest import RAW, Task
 from repack.formats.streams import Array
-from repack.output import Draft, check_destination, output_path
+from repack.output import Draft, check_destination, output_path, syncing
 from repack.progress import Meter, Progress
 from repack.source import shard_name
 from repack.workers import Arena, ThreadArenas, in_order, worker_count
@@ -71,13 +71,12 @@ def restore(
         for draft, size in zip(drafts, manifest.shard_sizes, strict=True):
             draft.create(size)
         meter = Meter(progress, "restoring", total)
-        with contextlib.closing(in_order(restore_piece, manifest.tasks(), worker_count(None, memory))) as pieces:
+        pieces = in_order(restore_piece, manifest.tasks(), worker_count(None, memory))
+        with syncing(drafts), contextlib.closing(pieces):
             for nbytes in pieces:
                 meter.advance(nbytes)
-        for shard, byte in first_bytes.items():
-            drafts[shard].write(0, byte)
-        for draft in drafts:
-            draft.sync()
+            for shard, byte in first_bytes.items():
+                drafts[shard].write(0, byte)
         for draft in drafts:
             draft.publish(force)
     return Restoration(tuple(paths), total)
