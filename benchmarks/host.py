@@ -85,6 +85,7 @@ def main(folder: Path, mode: str, *arguments: str) -> None:
         "inspect": ([*REPACK, "inspect", container], None),
     }
     if mode == "model":
+        commands["convert, compact"] = [*REPACK, "convert", source, "-o", copy, "--target", "opencl-compact"], copy
         commands["llama-quantize COPY"] = [arguments[1], source, copy, "COPY"], copy
     compare(commands, 7 if mode == "model" else 1)
     print(f"source {source.stat().st_size:,} bytes, container {container.stat().st_size:,}", flush=True)

@@ -139,7 +139,7 @@ class ByteChecker:
             start = task.piece.source.start - batch.tasks[0].piece.source.start
             blocks = batch.blocks[start : start + len(task.piece.source)]
             packing.unpack(record.layout, region.dims(record.dims), planes, lambda nbytes: blocks)
-            right = digest(blocks) == self._container.recorded(task.first_digest)
+            right = digest(blocks) == self._container.digests[task.first_digest]
             if not problem:
                 problem = (
                     self._check_repacked(task, blocks, planes, arena)
@@ -171,7 +171,7 @@ class ByteChecker:
         assert self._source
         record, original = task.stored.record, arena(len(blocks))
         self._source.read_into(self._container.manifest.places(task), original)
-        if digest(original) != self._container.recorded(task.first_digest):
+        if digest(original) != self._container.digests[task.first_digest]:
             failures = [
                 Failure("source", f"it was made from other bytes than the source's ({_describe(task)})"),
                 *failures,

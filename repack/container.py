@@ -41,6 +41,19 @@ def locate(task: Task, plane: Plane | None, data_start: int) -> tuple[range, int
     return range(base + starts.start, base + starts.stop, starts.step), length
 
 
+class Digests:
+    """A container's list of digests, with its own at the end."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self.id = data, data[-DIGEST_BYTES:].hex()
+
+    def __getitem__(self, index: int) -> bytes:
+        return self._data[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
+
+    def of_source(self, stored: Stored) -> str:
+        return digest(b"".join(self[task.first_digest] for task in stored.tasks())).hex()
+
+
 class Container:
     """Opening checks the header and the list of digests; the planes are checked as they are read."""
 
@@ -65,8 +78,8 @@ class Container:
             raise IsGgufError("is a plain GGUF, not a container; make one of it with `repack convert`")
         manifest.check_version(self.header)
         self.data_start = self.header.data_start
-        self._digests = self._read_digests()
-        self.id = self._digests[-DIGEST_BYTES:].hex()
+        self.digests = Digests(self._read_digests())
+        self.id = self.digests.id
         self.manifest = manifest.decode(self.header)
         missing = self.data_start + self.manifest.data_bytes - self.file.size
         if missing > 0:
@@ -103,12 +116,6 @@ class Container:
     def close(self) -> None:
         self.file.close()
 
-    def recorded(self, index: int) -> bytes:
-        return bytes(self._digests[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES])
-
-    def source_digest(self, stored: Stored) -> str:
-        return digest(b"".join(self.recorded(task.first_digest) for task in stored.tasks())).hex()
-
     def read_planes(self, task: Task, allocate: Callable[[str, int], Any]) -> dict[str, Any]:
         """A piece of every plane that the tensor has, the raw one included."""
         record, planes = task.stored.record, {}
@@ -123,7 +130,7 @@ class Container:
     def damaged_planes(self, task: Task, planes: Mapping[str, Any]) -> list[str]:
         """The names of those of `read_planes` that do not have their digests."""
         first = task.first_digest + (RAW not in planes)
-        return [name for index, name in enumerate(planes, first) if digest(planes[name]) != self.recorded(index)]
+        return [name for index, name in enumerate(planes, first) if digest(planes[name]) != self.digests[index]]
 
     def damaged_padding(self) -> int | None:
         """The offset of the first padding byte that is not zero."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from repack import planning
 from repack.files import InputFile, StrPath
 from repack.formats.errors import DriverError, NoDeviceError, UsageError
-from repack.inspecting import Inspection, describe, inspect
+from repack.inspecting import Inspection, describe
 from repack.output import Draft, check_destination, output_path, syncing
 from repack.progress import Meter, Progress
 from repack.reports import Verification
@@ -76,20 +76,19 @@ def convert(
     with Draft(final) as plain, Draft(final) as packed:
         draft = packed if compress else plain
         with syncing([draft]):
-            write_container(model, manifest, head, plain, threads, progress)
+            digests = write_container(model, manifest, head, plain, threads, progress)
             if compress:
                 from repack import seekable
 
                 with contextlib.closing(InputFile(plain.path)) as file:
                     size = seekable.compress(file, packed, threads, Meter(progress, "compressing", size))
-        container = inspect(draft.path)
         report = _verify_draft(draft, device, via, timeout, progress) if verify else None
         ok = not report or report.ok
         if ok:
             draft.publish(force)
     if report:
         report = dataclasses.replace(report, path=draft.final)
-    container = dataclasses.replace(container, path=draft.final)
+    container = describe(draft.final, manifest, len(head), digests)
     return Conversion(ok, draft.final, size, container, notes, tuple(warnings), report)
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from repack.container import Container, IsGgufError
+from repack.container import Container, Digests, IsGgufError
 from repack.files import StrPath
 from repack.formats.manifest import FORMAT_VERSION, Manifest, Stored
 from repack.planning import device_bytes, largest_plane, make_manifest
@@ -46,13 +45,7 @@ class Inspection:
     tensors: tuple[TensorSummary, ...]
 
 
-def describe(
-    path: Path,
-    manifest: Manifest,
-    data_start: int,
-    container_id: str | None = None,
-    source_digest: Callable[[Stored], str | None] = lambda stored: None,
-) -> Inspection:
+def describe(path: Path, manifest: Manifest, data_start: int, digests: Digests | None = None) -> Inspection:
     def summary(stored: Stored) -> TensorSummary:
         record = stored.record
         return TensorSummary(
@@ -62,13 +55,13 @@ def describe(
             layout=record.layout_id,
             reason=record.reason,
             source_bytes=record.nbytes,
-            source_digest=source_digest(stored),
+            source_digest=digests.of_source(stored) if digests else None,
             planes=tuple(PlaneSummary(name, data_start + at, size) for name, (at, size) in stored.planes.items()),
         )
 
     return Inspection(
         path=path,
-        id=container_id,
+        id=digests.id if digests else None,
         format_version=FORMAT_VERSION,
         target=manifest.target,
         source_bytes=sum(manifest.shard_sizes),
@@ -82,7 +75,7 @@ def describe(
 def inspect(path: StrPath) -> Inspection:
     """Describe a container, or a GGUF with the layouts that the default target would give it."""
     with contextlib.suppress(IsGgufError), Container(path) as container:
-        return describe(Path(path), container.manifest, container.data_start, container.id, container.source_digest)
+        return describe(Path(path), container.manifest, container.data_start, container.digests)
     source = Source(path)
     manifest, _ = make_manifest(source, None, None, [])
     return describe(Path(path), manifest, len(manifest.encode(source.header)))

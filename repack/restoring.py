@@ -43,7 +43,7 @@ def _source_bytes(container: Container, task: Task, arena: Arena) -> Array:
     else:
         assert record.layout and region
         blocks = packing.unpack(record.layout, region.dims(record.dims), planes, arena)
-    if digest(blocks) != container.recorded(task.first_digest):
+    if digest(blocks) != container.digests[task.first_digest]:
         raise DamagedError(f"{container.path}: tensor {record.name!r} is damaged, so nothing was restored; {REFETCH}")
     return blocks
 

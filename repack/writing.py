@@ -6,7 +6,7 @@ import contextlib
 import glob
 import shlex
 
-from repack.container import digest, locate
+from repack.container import Digests, digest, locate
 from repack.formats import packing
 from repack.formats.errors import InputError
 from repack.formats.manifest import Manifest, Task
@@ -36,7 +36,7 @@ def _pack(source: Source, task: Task, blocks: Array, arena: Arena) -> dict[str, 
 
 def write_container(
     source: Source, manifest: Manifest, head: bytes, draft: Draft, threads: int | None, progress: Progress | None
-) -> None:
+) -> Digests:
     arenas, memory = ThreadArenas(), manifest.largest_task()
 
     def write_piece(task: Task) -> tuple[bytes, int]:
@@ -59,5 +59,7 @@ def write_container(
             table += digests
             meter.advance(nbytes)
     source.check_unchanged()
-    draft.write(len(head) + manifest.digests.offset, table + digest(table))
+    table += digest(table)
+    draft.write(len(head) + manifest.digests.offset, table)
     draft.write(0, head)  # last, so that what a killed run leaves does not even start like a container
+    return Digests(bytes(table))
