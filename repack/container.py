@@ -44,8 +44,8 @@ def locate(task: Task, plane: Plane | None, data_start: int) -> tuple[range, int
 class Digests:
     """A container's list of digests, with its own at the end."""
 
-    def __init__(self, data: bytes) -> None:
-        self._data, self.id = data, data[-DIGEST_BYTES:].hex()
+    def __init__(self, data: bytes | bytearray) -> None:
+        self._data, self.id = bytes(data), data[-DIGEST_BYTES:].hex()
 
     def __getitem__(self, index: int) -> bytes:
         return self._data[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]

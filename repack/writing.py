@@ -62,4 +62,4 @@ def write_container(
     table += digest(table)
     draft.write(len(head) + manifest.digests.offset, table)
     draft.write(0, head)  # last, so that what a killed run leaves does not even start like a container
-    return Digests(bytes(table))
+    return Digests(table)
