@@ -302,7 +302,7 @@ static int open_device(uint64_t index) {
     return reply(DONE, 0, 0);
 }
 
-/* The payload is the kernel's name, a zero byte and the source. A refused source does not end the session. */
+/* The payload is the kernel's name, the options and the source, with zeros between. A refused source ends nothing. */
 static int build(uint64_t slot, size_t length) {
     const char *entry = (const char *)payload, *options = entry + strlen(entry) + 1;
     int32_t status = 0;
