@@ -2,7 +2,7 @@
 
 #ifdef ON_CPU
 #pragma clang diagnostic ignored "-Wpsabi"  // a warning about vectors wider than the registers
-#define UNROLL  // unrolling keeps arrays in a GPU's registers; on a CPU it only slows the compiler
+#define UNROLL _Pragma("unroll 1")  // unrolling keeps arrays in a GPU's registers; on a CPU it only slows the compiler
 #else
 #define UNROLL _Pragma("unroll")
 #endif
