@@ -6,7 +6,7 @@ void matmul_dp4a(PLANE_PARAMS, TILE_PARAMS) {
     local uint4 staged_codes[32][8];
     local float2 staged_scales[32][4];
     const uint me = get_local_id(0), tile = get_group_id(0), m = get_group_id(1) * 64 + me, B = K / 32;
-    // An unused tile goes through no blocks: some CPU drivers miscompile a return before a barrier.
+    // An unused tile takes one empty turn, not a return: CPU drivers are slow or wrong on barriers that may be skipped.
     const bool in_use = !routed || tile < *count;
     const uint e = routed && in_use ? experts[tile] : 0;
     uint used = 0;  // slots, in eights
@@ -15,7 +15,8 @@ void matmul_dp4a(PLANE_PARAMS, TILE_PARAMS) {
 
     float sums[32];
     UNROLL for (uint s = 0; s < 32; s++) sums[s] = 0.0f;
-    for (uint first = 0; first < (in_use ? B : 0); first += 4) {
+    uint first = 0;
+    do {
         const uint blocks = min(4u, B - first);
         barrier(CLK_LOCAL_MEM_FENCE);
         for (uint i = me; i < used * 8; i += 64) {
@@ -36,7 +37,7 @@ void matmul_dp4a(PLANE_PARAMS, TILE_PARAMS) {
                 }
             }
         }
-    }
+    } while ((first += 4) < B && in_use);
     UNROLL for (uint s = 0; s < 32; s++) {
         const uint position = s < used ? POSITION(tile * 32 + s) : EMPTY;
         if (position != EMPTY && m < M) y[(size_t)position * y_stride + y_first + m] = sums[s];

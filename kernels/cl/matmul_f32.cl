@@ -9,7 +9,8 @@ void matmul_f32(PLANE_PARAMS, global const float16 *restrict x, global float *re
     const uint used = min(16u, N - first_n);
     float sums[16];
     UNROLL for (uint n = 0; n < 16; n++) sums[n] = 0.0f;
-    for (uint first = 0; first < B; first += 4) {
+    uint first = 0;
+    do {
         const uint blocks = min(4u, B - first);
         barrier(CLK_LOCAL_MEM_FENCE);
         for (uint i = me; i < used * 8; i += 64)
@@ -21,7 +22,7 @@ void matmul_f32(PLANE_PARAMS, global const float16 *restrict x, global float *re
             UNROLL for (uint n = 0; n < 16; n++)
                 if (n < used) sums[n] += sum16(low * staged[n][2 * j] + high * staged[n][2 * j + 1]);
         }
-    }
+    } while ((first += 4) < B);
     UNROLL for (uint n = 0; n < 16; n++)
         if (n < used && m < M) y[(size_t)(first_n + n) * y_stride + y_first + m] = sums[n];
 }

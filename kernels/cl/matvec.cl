@@ -20,7 +20,8 @@ kernel void matvec(PLANE_PARAMS, global const float16 *restrict x, global const 
     x += (size_t)(position / picks) * 2 * B;
 
     float sum = 0.0f;
-    for (uint first = 0; first < B; first += STAGED) {
+    uint first = 0;
+    do {
         const uint blocks = min((uint)STAGED, B - first);
         for (uint b = me; b < blocks; b += items) {
             const Quantized block = quantize_block(x + 2 * (first + b));
@@ -40,7 +41,7 @@ kernel void matvec(PLANE_PARAMS, global const float16 *restrict x, global const 
         }
         partial[me] = sum;
         barrier(CLK_LOCAL_MEM_FENCE);
-    }
+    } while ((first += STAGED) < B);
     if (wanted && me < group_rows) {
 #pragma unroll 8
         for (uint other = me + group_rows; other < items; other += group_rows) sum += partial[other];
