@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,7 +21,7 @@ _SHARE_BYTES = 1 << 19  # the least that is worth another thread
 class PinnedMemory:
     def __init__(self, queue: Any) -> None:
         self._queue = queue
-        self._allocations: list[tuple[Any, Array]] = []
+        self._allocations: list[weakref.ref[Array]] = []
         self._slots: deque[tuple[Array, Any]] = deque()  # each with the event of its last copy
         self._threads = min(12, os.cpu_count() or 1)
         self._pool = ThreadPoolExecutor(self._threads)
@@ -29,12 +30,13 @@ class PinnedMemory:
         memory = cl.Buffer(self._queue.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
         flags = cl.map_flags.READ | cl.map_flags.WRITE
         array: Array = cl.enqueue_map_buffer(self._queue, memory, flags, 0, (nbytes,), np.uint8)[0]
-        self._allocations.append((memory, array))
+        self._allocations.append(weakref.ref(array))  # the array holds its mapping, and that the memory
         return array
 
     def write(self, buffer: Any, data: Array, offset: int) -> None:
         """Memory that is not pinned goes through slots that are: threads fill one while the device drains the rest."""
-        if any(np.may_share_memory(data, array) for _, array in self._allocations):
+        alive = (allocation() for allocation in self._allocations)
+        if any(array is not None and np.may_share_memory(data, array) for array in alive):
             cl.enqueue_copy(self._queue, buffer, data, dst_offset=offset)
             return
         for start in range(0, len(data), _SLOT_BYTES):

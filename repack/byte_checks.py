@@ -111,7 +111,7 @@ class ByteChecker:
         record = batch.stored.record
         if record.layout and batch.region:
             dims = batch.region.dims(record.dims)
-            arena.reset(max(BATCH_BYTES, _memory(batch.tasks)))
+            arena.reset(1 << (_memory(batch.tasks) - 1).bit_length())  # rounded up, so that it seldom grows
             batch.blocks = arena(record.type.tensor_bytes(dims))
             batch.planes = {plane.name: arena(record.layout.plane_bytes(plane, dims)) for plane in record.layout.planes}
 
