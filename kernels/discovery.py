@@ -15,7 +15,7 @@ from repack.kernels.suite import Suite
 APIS = ("opencl", "vulkan")
 _MISSING_PACKAGE = {
     "opencl": "pyopencl is not installed; install it, or where it has no wheel reach the device with --via",
-    "vulkan": "wgpu is not installed; install repack with its `vulkan` extra, or run `pip install wgpu`",
+    "vulkan": "wgpu is not installed; on Python 3.11 or later, install the `vulkan` extra or `pip install wgpu`",
 }
 _MISSING_DRIVER = {
     "opencl": "install your GPU's OpenCL driver, or for the CPU PoCL: repack's `pocl` extra (pip install"
