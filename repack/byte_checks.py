@@ -142,9 +142,7 @@ class ByteChecker:
             right = digest(blocks) == self._container.digests[task.first_digest]
             if not problem:
                 problem = (
-                    self._check_repacked(task, blocks, planes, arena)
-                    if right
-                    else "the planes do not give the source's bytes"
+                    self._check_repacked(task, blocks, arena) if right else "the planes do not give the source's bytes"
                 )
         else:
             blocks, right = planes[RAW], not damaged
@@ -153,16 +151,15 @@ class ByteChecker:
             failures = self._compare_with_source(task, planes[RAW] if RAW in damaged else blocks, failures, arena)
         return _Finding(failures, right)
 
-    def _check_repacked(self, task: Task, blocks: Array, planes: dict[str, Array], arena: Arena) -> str | None:
+    def _check_repacked(self, task: Task, blocks: Array, arena: Arena) -> str | None:
         """Rebuilding the source ignores padding and merged scales. The device sees the scales, but no padding."""
         layout, region = task.stored.record.layout, task.piece.region
         assert layout and region
         dims = region.dims(task.stored.record.dims)
         padded = layout.padded(dims) != dims or any(plane.stream.op == Op.PADDED for plane in layout.planes)
         if padded or not self._device:
-            for name, data in packing.pack(layout, dims, blocks, arena).items():
-                if digest(data) != digest(planes[name]):
-                    return f"plane {name!r} has padding that is not zero, or a wrong scale"
+            for name in self._container.damaged_planes(task, packing.pack(layout, dims, blocks, arena)):
+                return f"plane {name!r} has padding that is not zero, or a wrong scale"
         return None
 
     def _compare_with_source(self, task: Task, blocks: Array, failures: list[Failure], arena: Arena) -> list[Failure]:
