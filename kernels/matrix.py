@@ -14,7 +14,7 @@ from repack.formats.layouts import TILE, Dims, Layout, whole_tiles
 from repack.formats.pieces import Grid, Region, grid
 from repack.formats.streams import Array
 from repack.kernels.device import Buffer
-from repack.kernels.suite import MAX_PART_EXPERTS, MAX_PART_ROWS, Job, Part, Suite, whole_words
+from repack.kernels.suite import MAX_PART_EXPERTS, MAX_PART_ROWS, Job, Part, Suite, is_batched, whole_words
 
 _MAX_POSITIONS = 32768  # in one launch
 
@@ -40,7 +40,7 @@ def load_part(suite: Suite, layout: Layout, dims: Dims, planes: Mapping[str, Arr
 
 def default_product(offered: list[str], dims: Dims, tokens: int, positions: int) -> str:
     """A batch pays once the experts have more than a slot each."""
-    batched = [name for name in offered if not name.startswith("matvec")]
+    batched = [name for name in offered if is_batched(name)]
     return batched[0] if batched and tokens > 1 and positions > dims.experts else offered[0]
 
 

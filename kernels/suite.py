@@ -53,6 +53,10 @@ class Routing(NamedTuple):
     tiles: int  # the most there can be
 
 
+def is_batched(product: str) -> bool:
+    return not product.startswith("matvec")
+
+
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 

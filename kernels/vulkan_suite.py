@@ -9,7 +9,7 @@ from importlib import resources
 
 from repack.formats.layouts import Layout
 from repack.formats.limits import MIB
-from repack.kernels.suite import Job, Part, Suite, ceil_div
+from repack.kernels.suite import Job, Part, Suite, ceil_div, is_batched
 
 _READER = ("block", "readers/{type}")
 _FILES = {
@@ -77,7 +77,7 @@ class VulkanSuite(Suite):
         return [matvecs[0], *["matmul_dp4a"] * ("dot" in self.features), "matmul_dp4a+plain", *matvecs[1:]]
 
     def multiply(self, product: str, parts: Sequence[Part], job: Job) -> None:
-        if product.startswith("matvec"):
+        if not is_batched(product):
             for part in parts:
                 self._matvec(product, part, job)
             return

@@ -15,12 +15,15 @@ from typing import NamedTuple
 import numpy as np
 
 from repack.formats.layouts import Dims, Layout
+from repack.formats.pieces import Grid
 from repack.formats.streams import Array
+from repack.kernels.matrix import split
+from repack.kernels.suite import ceil_div
 
 _WINDOW_BLOCKS = 8
 _MOST_WINDOWS = 64
 _CROWD = 35  # more than a tile of 32 slots, and no multiple of any kernel's batch
-MOST_POSITIONS = _MOST_WINDOWS + 3  # for one expert
+_MOST_POSITIONS = _MOST_WINDOWS + 3  # for one expert
 
 
 class Case(NamedTuple):
@@ -28,6 +31,12 @@ class Case(NamedTuple):
     windows: Array  # u32 [len(x), 2]: the blocks outside which each row of x is zero
     ids: Array  # u32 [positions]
     picks: int
+
+
+def checkable_regions(layout: Layout, dims: Dims, limit: int, tokens: int = 0) -> Grid:
+    """Parts whose source, gathered probes and results (or those of `tokens`) fit `limit`, like their planes."""
+    row_bytes = max(layout.type.row_bytes(dims.columns), 4 * max(tokens, 2 * _MOST_POSITIONS))
+    return split(layout, dims, limit, row_bytes, expert_bytes=160 * dims.columns)
 
 
 def rounding_bound(blocks: int, size: float) -> float:
@@ -77,7 +86,7 @@ def one_token(layout: Layout, dims: Dims, rng: np.random.Generator) -> Case:
 def thorough(layout: Layout, dims: Dims, routed: bool, batched: bool, rng: np.random.Generator) -> list[Case]:
     """Every column of every row of every expert, a ragged batch and, if routed, both forms of input."""
     blocks = dims.columns // 32
-    width = max(_WINDOW_BLOCKS, -(-blocks // _MOST_WINDOWS))
+    width = max(_WINDOW_BLOCKS, ceil_div(blocks, _MOST_WINDOWS))
     windows = [(0, blocks), *((first, min(first + width, blocks)) for first in range(0, blocks, width))]
 
     def single_blocks(count: int) -> list[tuple[int, int]]:

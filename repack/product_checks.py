@@ -14,7 +14,7 @@ from repack import oracle, probes
 from repack.formats.pieces import Region
 from repack.formats.streams import Array
 from repack.kernels.device import Buffer
-from repack.kernels.suite import POISON, Job, ceil_div
+from repack.kernels.suite import POISON, Job, ceil_div, is_batched
 from repack.probes import Case, rounding_bound
 from repack.reports import Failure
 from repack.stage_checks import check_quantizer, check_router
@@ -113,8 +113,7 @@ class _Trial:
 
     def check(self) -> Failure | None:
         subject, suite, case, samples = self.subject, self.suite, self.case, self._samples()
-        batched = not self.product.startswith("matvec")
-        if self.routed and batched and (failure := check_router(suite, self.part, self.ids)):
+        if self.routed and is_batched(self.product) and (failure := check_router(suite, self.part, self.ids)):
             return failure
         self._run(case.x)
         cells = np.array([self._cell(index) for index, _, _ in samples] + self._guards(), np.uint32)
@@ -154,7 +153,7 @@ def check_kernels(subject: Subject, routed: bool, thorough: bool) -> Failure | N
     if failure := check_quantizer(subject.suite, rng):
         return failure
     for product in products:
-        for case in probes.thorough(layout, dims, routed, not product.startswith("matvec"), rng):
+        for case in probes.thorough(layout, dims, routed, is_batched(product), rng):
             if failure := _Trial(subject, product, case, routed).check():
                 return failure
     return None

@@ -18,8 +18,8 @@ from repack.formats.pieces import Region
 from repack.formats.streams import Array
 from repack.kernels import discovery
 from repack.kernels.device import Buffer
-from repack.kernels.matrix import default_product, load_part, split
-from repack.kernels.suite import Job, Part, Suite
+from repack.kernels.matrix import default_product, load_part
+from repack.kernels.suite import Job, Part, Suite, ceil_div
 from repack.product_checks import check_kernels
 from repack.progress import Meter, Progress
 from repack.reports import Failure
@@ -70,7 +70,7 @@ class Workload:
         self.blocks = random_blocks(layout.type, dims, self.rng) if blocks is None else blocks
         self.planes = packing.pack(layout, dims, self.blocks)
         self.nbytes = sum(layout.plane_bytes(plane, dims) for plane in layout.kernel_planes)
-        copies = 1 if suite.device.info.type == "cpu" else min(256, -(-_PAST_THE_CACHE // self.nbytes))
+        copies = 1 if suite.device.info.type == "cpu" else min(256, ceil_div(_PAST_THE_CACHE, self.nbytes))
         self.parts = [self._load() for _ in range(copies)]
 
     def _load(self) -> Part:
@@ -116,9 +116,8 @@ def _standard_dims(layout: Layout, on_cpu: bool) -> Dims:
 
 def _that_fits(suite: Suite, layout: Layout, dims: Dims, tokens: int) -> Dims:
     """The shape, or as much of it as one buffer holds."""
-    row_bytes = max(layout.type.row_bytes(dims.columns), 4 * max(tokens, 2 * probes.MOST_POSITIONS))
     limit = min(suite.device.info.max_buffer, _LARGEST_PLANE)
-    return next(iter(split(layout, dims, limit, row_bytes, 160 * dims.columns))).dims(dims)
+    return next(iter(probes.checkable_regions(layout, dims, limit, tokens))).dims(dims)
 
 
 def run(request: Request, progress: Progress | None, watch: Callable[[str], None]) -> Benchmark:

@@ -16,7 +16,7 @@ from repack.formats.layouts import Dims
 from repack.formats.manifest import Manifest, Stored
 from repack.kernels import discovery
 from repack.kernels.device import Device, DeviceInfo
-from repack.kernels.matrix import load_part, split
+from repack.kernels.matrix import load_part
 from repack.kernels.suite import Suite
 from repack.progress import Meter, Progress
 from repack.reports import Failure, Fit, TensorVerdict, Verification
@@ -102,10 +102,8 @@ class _Run:
         assert layout and batch.region and batch.blocks is not None
         suite, dims, routed = self.suites[layout.api], batch.region.dims(record.dims), record.dims.experts > 1
         rng = np.random.default_rng(batch.tasks[0].first_digest)
-        # The source, the results and the gathered probes must fit the device's buffers too.
-        row_bytes = max(layout.type.row_bytes(dims.columns), 8 * probes.MOST_POSITIONS)
         limit = min(suite.device.info.max_buffer, BATCH_BYTES)
-        for region in split(layout, dims, limit, row_bytes, 160 * dims.columns):
+        for region in probes.checkable_regions(layout, dims, limit):
             part = load_part(suite, layout, dims, batch.planes, region)
             origin = batch.region.experts.start + region.experts.start, batch.region.rows.start + region.rows.start
             span = region.source_range(layout.type, dims)
