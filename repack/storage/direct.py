@@ -23,6 +23,15 @@ def _is_aligned(data: memoryview) -> bool:
     return not data.readonly and ctypes.addressof(ctypes.c_char.from_buffer(data)) % _PAGE == 0
 
 
+def reserve_blocks(descriptor: int, nbytes: int) -> None:
+    """So that direct writes need not take turns at finding room. A file system that cannot do it is left as it is.
+
+    Not `os.posix_fallocate`, which would then write to every block.
+    """
+    if sys.platform == "linux" and sys.maxsize > 1 << 32:
+        ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(nbytes))
+
+
 class _Staging(threading.local):
     """Aligned memory for each thread that needs it."""
 

@@ -16,7 +16,7 @@ from typing import IO, Any
 from repack.formats.container.extents import Runs
 from repack.formats.errors import OutputError, UsageError
 from repack.formats.messages import Message, option
-from repack.storage.direct import DirectWriter
+from repack.storage.direct import DirectWriter, reserve_blocks
 from repack.storage.files import Positional, StrPath
 
 _SYNC_SECONDS = 0.05
@@ -116,6 +116,8 @@ class Draft:
     def create(self, nbytes: int) -> None:
         with writing(self.final), self.path.open("xb") as file:
             _set_size(file, nbytes)
+            if self._direct:
+                reserve_blocks(file.fileno(), nbytes)
 
     def write(self, offset: int, data: Any) -> None:
         view = memoryview(data)

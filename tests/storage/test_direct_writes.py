@@ -122,3 +122,10 @@ def test_a_draft_that_is_read_next_stays_in_the_cache(writes, tmp_path):
         draft.create(len(DATA))
         draft.write(0, DATA)
     assert share_written_directly(writes) == 0
+
+
+def test_the_blocks_are_reserved_before_the_first_write(writes, tmp_path):
+    with Draft(tmp_path / "out") as draft:
+        draft.create(len(DATA))
+        status = draft.path.stat()
+    assert status.st_size == len(DATA) <= 512 * status.st_blocks and not writes
