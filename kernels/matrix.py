@@ -23,11 +23,6 @@ MAX_POSITIONS = 4096  # in one launch for NumPy arrays; verify launches as many
 _DEQUANTIZED_BYTES = 256 * MIB  # at once
 
 
-def common_products(suite: Suite, parts: Sequence[Part], routed: bool) -> list[Product]:
-    offers = [suite.products(part, routed) for part in parts]
-    return [product for product in offers[0] if all(product in offer for offer in offers)]
-
-
 def default_product(suite: Suite, offered: Sequence[Product], part: Part, positions: int, routed: bool) -> Product:
     return min(offered, key=lambda product: product.cost(suite, part, positions, routed))
 
@@ -45,7 +40,9 @@ class DeviceMatrix:
         self._suite = suite
         self._dims = Dims(shape[0] if len(shape) == 3 else 1, shape[-2], shape[-1])
         self._queued = False
-        self._defaults: dict[tuple[int, bool], Product] = {}  # choosing takes longer than a small product
+        # Choosing takes longer than a small product.
+        self._offers: dict[bool, list[Product]] = {}
+        self._defaults: dict[tuple[int, bool], Product] = {}
         abandon_in_forks(self)
         regions = split(layout, self._dims, suite.driver.info.max_buffer)
         with suite.in_use():
@@ -59,7 +56,7 @@ class DeviceMatrix:
     def kernels(self, routed: bool = False) -> list[str]:
         """The names that `multiply` takes as `kernel`. A bank's products are always routed."""
         routed = routed or self._dims.experts > 1
-        return [product.name for product in common_products(self._suite, self._parts, routed)]
+        return [product.name for product in offered_for(self, routed)]
 
     def multiply(self, x: Any, experts: Any = None, *, kernel: str | None = None) -> Any:
         """The product with f32 activations, as a NumPy array, or for a pyopencl array as one of those.
@@ -114,7 +111,7 @@ class DeviceMatrix:
     def _choose(self, kernel: str | None, counts: _Counts, routed: bool) -> Product:
         if kernel is None:
             return default_of(self, counts.positions, routed)
-        offered = common_products(self._suite, self._parts, routed)
+        offered = offered_for(self, routed)
         for product in offered:
             if product.name == kernel:
                 return product
@@ -166,11 +163,19 @@ def parts_of(matrix: DeviceMatrix) -> list[Part]:
     return matrix._parts
 
 
+def offered_for(matrix: DeviceMatrix, routed: bool) -> list[Product]:
+    """The products that can run on all of its parts."""
+    if routed not in matrix._offers:
+        first, *others = (matrix._suite.products(part, routed) for part in matrix._parts)
+        matrix._offers[routed] = [product for product in first if all(product in offer for offer in others)]
+    return matrix._offers[routed]
+
+
 def default_of(matrix: DeviceMatrix, positions: int, routed: bool) -> Product:
     """What `multiply` takes unless it is given a kernel."""
     suite, parts, known = matrix._suite, matrix._parts, matrix._defaults
     if (positions, routed) not in known:
-        offered = common_products(suite, parts, routed)
+        offered = offered_for(matrix, routed)
         known[positions, routed] = default_product(suite, offered, parts[0], max(1, positions), routed)
     return known[positions, routed]
 

@@ -20,7 +20,7 @@ from repack.loading import layout_on
 from repack.model import Tensor, flat_planes, raw_bytes
 from repack.runtime import Device
 from repack.verification import probes
-from repack.verification.checks.excerpts import Met, check_excerpts
+from repack.verification.checks.excerpts import Met, check_end_of_ragged_rows, check_excerpts
 from repack.verification.checks.products import Checks, Products, check_shape
 from repack.verification.checks.stages import check_quantizer
 from repack.verification.checks.transfers import Transfers
@@ -132,6 +132,7 @@ class Examiner:
             yield check_scattered_rows(loaded, rng)
             yield check_quantizer(self.suite, rng)
             yield from check_shape(products)
+            yield from check_end_of_ragged_rows(products)
             yield from check_excerpts(products, self._excerpts_met)
             yield self._transfers.check(loaded.dims, rng)
             self._shapes_met[shape] = len(loaded.live_rows()) > 0

@@ -35,6 +35,11 @@ FAULTS = {
     "a last group of five tokens": (MATRIX, Fault("matvec_x8", "result", "if (tokens == 5 && n == 4) sum *= 2;")),
     "a launch that only others choose": (MATRIX, Fault("matvec_x8", "result", "if (group_rows == 256) sum *= 2;")),
     "a NaN leaks into the next token": (MATRIX, Fault("matvec_x8", "result", "sum += 0.0f * partial_sums[0][row];")),
+    "a NaN leaks at the end of a long row": (
+        (9, 1056),
+        Fault("matvec_x8", "result", "if (K == 1056) sum += 0.0f * partial_sums[0][row];"),
+    ),
+    "a plain matrix with picks": (MATRIX, Fault("matvec", "result", "if (E == 1 && picks > 1) sum *= 2;")),
     "half a block of zeros": (MATRIX, Fault("matvec", "activations", "if (all(low == 0.0f)) high = 0.0f;")),
     "an offset of 16 bits": (MATRIX, Fault("matvec", "result", "at = (ushort)at;")),
     "expert id 0 is skipped": (BANK, Fault("matvec", "wanted", "if (E && ids[position] == 0) wanted = false;")),

@@ -22,7 +22,7 @@ from mutation.results import Outcome, Setup, Status
 from repack.formats.layouts.for_raw import KERNEL_LAYOUTS
 from repack.kernels import discovery
 from repack.kernels.device import CompiledKernel, Program
-from repack.kernels.matrix import common_products, parts_of
+from repack.kernels.matrix import offered_for
 from repack.kernels.spec import Activations
 from repack.verification import runner
 from repack.verification.examiner import Examiner
@@ -68,7 +68,7 @@ class Bench:
             matrices = {name: device.load(tensor) for name, tensor in model.tensors.items()}
             kernels = {}
             for name, matrix in matrices.items():
-                products = common_products(suite, parts_of(matrix), routed=len(matrix.shape) == 3)
+                products = offered_for(matrix, routed=len(matrix.shape) == 3)
                 kernels[name] = {product.name: product.activations is Activations.Q8_1 for product in products}
             cases = workload.draw_cases(rng, tensors, kernels)
             self._cases = {}

@@ -37,7 +37,10 @@ def _as_a_part(products: Products, small: Loaded) -> Checks:
 def _matrix_with_ids(products: Products, small: Loaded) -> Checks:
     with_ids = [product for product in products.offered if product.takes_ids]  # a self-test may have left none
     if with_ids and not products.routed:
-        yield products.check(small, with_ids, products.cases(small)._replace(routed=True).crowded(35))
+        cases = products.cases(small)._replace(routed=True)
+        shared_rows, _ = cases.as_a_model_picks(tokens=5, picks=2)
+        for case in cases.crowded(35), shared_rows:
+            yield products.check(small, with_ids, case)
 
 
 def _any_number_of_picks(products: Products, small: Loaded) -> Checks:
@@ -112,11 +115,11 @@ def _lopsided_activations(products: Products, small: Loaded) -> Checks:
 
 
 def _beside_spoiled_tokens(multiply: Multiply) -> Multiply:
-    """Every third token has a NaN or an infinity. Its own results are those of a run without."""
+    """Every third token is all NaN or all infinity. Its own results are those of a run without."""
 
     def spoiling(x: Array) -> Array:
         spoiled = x.copy()
-        spoiled[0::6, 1::BLOCK], spoiled[3::6, 1::BLOCK] = np.nan, np.inf
+        spoiled[0::6], spoiled[3::6] = np.nan, np.inf
         results = multiply(spoiled)
         results[::3] = multiply(x)[::3]
         return results
@@ -130,6 +133,12 @@ def _tokens_keep_apart(products: Products, small: Loaded) -> Checks:
         multiply = _beside_spoiled_tokens(library_multiply(small, product, case))
         failure = first_failure([Trial(small, product, case, multiply)])
         yield failure and dataclasses.replace(failure, message=f"{failure.message}, beside a token that is not finite")
+
+
+def check_end_of_ragged_rows(products: Products) -> Checks:
+    """A kernel may read on into the next token there, and the small excerpts end with a whole window."""
+    if products.whole.dims.columns % products.whole.bases.window and not products.brief:
+        yield from _tokens_keep_apart(products, products.fewer_rows)
 
 
 def _longest_launch(products: Products, wide: Loaded) -> Checks:

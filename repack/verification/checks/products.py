@@ -11,8 +11,8 @@ import numpy as np
 from repack.formats.geometry import Dims
 from repack.kernels import matrix
 from repack.kernels.device import DeviceInfo, is_discrete_gpu
-from repack.kernels.matrix import common_products, default_of, parts_of
-from repack.kernels.spec import Product
+from repack.kernels.matrix import default_of, offered_for, parts_of
+from repack.kernels.spec import Product, ceil_div
 from repack.verification.cases import Case, Cases
 from repack.verification.checks.offsets import check_as_a_part
 from repack.verification.checks.stages import check_router
@@ -23,6 +23,7 @@ from repack.verification.trial import first_failure, library_trials
 FEW_EXPERTS = 4
 TALLEST_TILE = 128  # rows
 _PICKS = (1, 2, 3, 8)
+_PROMPT_PICKS = 3
 _PROMPT, _MOST_NUMBERS_OF_A_PROMPT = 601, 1 << 23  # positions; and activations or results
 
 Checks = Iterator[Failure | None]  # lazily, so that the caller can stop at the first failure
@@ -41,7 +42,7 @@ class Products:
     def __init__(self, whole: Loaded, rng: np.random.Generator) -> None:
         self.whole, self.rng = whole, rng
         self.routed = whole.dims.experts > 1
-        self.offered = common_products(whole.suite, parts_of(whole.matrix), self.routed)
+        self.offered = offered_for(whole.matrix, self.routed)
         self.brief = whole.suite.driver.info.simulated  # a simulator would take hours over it all
         self._factors = whole.factors(rng)
 
@@ -118,8 +119,9 @@ def _with_a_prompt(products: Products) -> Failure | None:
     """Many tiles of positions by many of rows, as a model has them. Only the host's share of it takes any time."""
     whole = products.whole
     positions = max(1, min(_PROMPT, _MOST_NUMBERS_OF_A_PROMPT // max(whole.dims.rows, whole.dims.columns)))
-    product = default_of(whole.matrix, positions, products.routed)
-    return products.check(whole, [product], products.cases(whole).scattered(positions))
+    picks = _PROMPT_PICKS if products.routed else 1
+    case = next(products.cases(whole).as_a_model_picks(ceil_div(positions, picks), picks))
+    return products.check(whole, [default_of(whole.matrix, case.positions, products.routed)], case)
 
 
 def _with_several_picks(products: Products) -> Checks:
