@@ -133,10 +133,7 @@ def program(
         switches.append("ON_CPU")
     if small_buffers:
         switches.append("SMALL_BUFFERS")
-    options = dot.options if dot else ""
-    if kernel.most_registers and "dot_ptx" in features:
-        options = f"-cl-nv-maxrregcount={kernel.most_registers}"
-    return Program(source(kernel, layout, switches), kernel.entry, kernel.label(layout), options)
+    return Program(source(kernel, layout, switches), kernel.entry, kernel.label(layout), dot.options if dot else "")
 
 
 def exported_programs(layouts: Sequence[Layout]) -> dict[str, str]:
