@@ -17,6 +17,7 @@ from repack.storage.files import Positional
 _PAGE = mmap.PAGESIZE  # a direct write needs its offset, its length and its memory aligned
 _LEAST_BYTES = 32 * 1024  # less is not worth the wait for the disk
 _STAGING_BYTES = 4 * MIB
+_OFFSETS_HAVE_64_BITS = sys.maxsize > 1 << 32  # on a 32-bit system, `fallocate` may take narrower ones
 
 
 def _is_aligned(data: memoryview) -> bool:
@@ -28,7 +29,7 @@ def reserve_blocks(descriptor: int, nbytes: int) -> None:
 
     Not `os.posix_fallocate`, which would then write to every block.
     """
-    if sys.platform == "linux" and sys.maxsize > 1 << 32:
+    if sys.platform == "linux" and _OFFSETS_HAVE_64_BITS:
         ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(nbytes))
 
 

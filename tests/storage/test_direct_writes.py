@@ -128,4 +128,7 @@ def test_the_blocks_are_reserved_before_the_first_write(writes, tmp_path):
     with Draft(tmp_path / "out") as draft:
         draft.create(len(DATA))
         status = draft.path.stat()
-    assert status.st_size == len(DATA) <= 512 * status.st_blocks and not writes
+    reserved_bytes = 512 * status.st_blocks
+    assert status.st_size == len(DATA)
+    assert reserved_bytes >= len(DATA)
+    assert not writes

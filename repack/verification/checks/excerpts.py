@@ -136,8 +136,9 @@ def _tokens_keep_apart(products: Products, small: Loaded) -> Checks:
 
 
 def check_end_of_ragged_rows(products: Products) -> Checks:
-    """A kernel may read on into the next token there, and the small excerpts end with a whole window."""
-    if products.whole.dims.columns % products.whole.bases.window and not products.brief:
+    """A kernel may read on into the next token there, and an excerpt of a long row ends with a whole window."""
+    is_ragged = products.whole.dims.columns % products.whole.bases.window != 0
+    if is_ragged and not products.brief:
         yield from _tokens_keep_apart(products, products.fewer_rows)
 
 
