@@ -18,6 +18,9 @@ import gguf
 import numpy as np
 
 import repack
+from repack.formats.layouts import LAYOUTS
+from repack.verification import oracle
+from repack.verification.bf16 import to_bf16
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from generate import Array, HostMatrix, Loader, Transformer, Vocabulary, on_device
@@ -50,6 +53,28 @@ class PlainMatrix(HostMatrix):
     @property
     def weights(self) -> Array:
         return self.dequantize()
+
+
+class Bf16Matrix(PlainMatrix):
+    """What `verify` requires of the products in bf16, on the host."""
+
+    def __init__(self, tensor: repack.Tensor) -> None:
+        super().__init__(tensor)
+        self.tensor = tensor
+
+    @property
+    def weights(self) -> Array:
+        tensor = self.tensor
+        blocks = repack.unpack(tensor.planes, tensor.layout, tensor.shape)
+        matrices = blocks.reshape(-1, *blocks.shape[-2:])
+        return np.stack([oracle.bf16_weights(LAYOUTS[tensor.layout], rows) for rows in matrices]).reshape(tensor.shape)
+
+    def multiply(self, x: Array, experts: Array | None = None) -> Array:
+        return super().multiply(to_bf16(x), experts)
+
+
+def in_bf16(tensor: repack.Tensor) -> PlainMatrix:
+    return Bf16Matrix(tensor) if tensor.api else PlainMatrix(tensor)
 
 
 def as_kernels_decode(load: Loader) -> Loader:
@@ -94,6 +119,7 @@ def measure(prefix: Path, source: Path, text: str, load: Loader) -> tuple[list[i
         runs["repack, opencl"] = logits(flat, load, tokens)
         runs["repack, opencl-compact"] = logits(compact, load, tokens)
         runs["f32 with moe's scales"] = logits(flat, as_kernels_decode(load), tokens)
+        runs["bf16"] = logits(compact, in_bf16, tokens)
     return tokens, runs
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from repack.formats.geometry import Dims, Region
 from repack.formats.layouts import Layout
-from repack.kernels.device import Buffer
+from repack.kernels.device import Buffer, DeviceInfo
 
 if TYPE_CHECKING:
     from repack.kernels.suite import Suite
@@ -58,9 +58,12 @@ class Decoder(Enum):
     REFERENCE = auto()  # of the source's blocks, for the verifier
 
 
-class Activations(Enum):
-    F32 = auto()
-    Q8_1 = auto()  # rounded to eight bits, by the product itself or by a kernel before it
+class Arithmetic(Enum):
+    """What a product rounds before it multiplies. All add in f32."""
+
+    F32 = auto()  # nothing
+    Q8_1 = auto()  # the activations, to eight bits: by the product itself or by a kernel before it
+    BF16 = auto()  # the activations; and a weight is bf16(bf16(scale)·code − bf16(min))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -75,6 +78,7 @@ class Kernel:
     local_bytes: int = 0
     half_minimum_bytes: int = 0  # more of them, for a type with a minimum for each half of a block
     needs: frozenset[str] = frozenset()  # of a device's features
+    most_registers: int | None = None  # of a work-item, for a kernel that needs one of NVIDIA's GPUs
     takes_offsets: bool = True  # whether it can start at any group, so that a long launch can be cut
     reads_image: bool = False  # whether its first plane comes as an image
 
@@ -144,7 +148,7 @@ class Product(Kernel, ABC):
     """A kernel that multiplies, with the launches that lead up to it."""
 
     decoder: Decoder = Decoder.READER
-    activations: Activations
+    arithmetic: Arithmetic
     tile_tokens: int = 1  # the positions that a work-group takes
     takes_ids: bool = True
 
@@ -155,6 +159,10 @@ class Product(Kernel, ABC):
     @abstractmethod
     def enqueue(self, suite: Suite, parts: Sequence[Part], job: Job) -> None:
         """Queue the product over all parts of a tensor."""
+
+    def fits(self, info: DeviceInfo, part: Part) -> bool:
+        """Whether a device has room for it. This is asked only of products that it can do without."""
+        return self.local_bytes_for(part.layout) < info.local_memory
 
     def cost(self, suite: Suite, part: Part, positions: int, routed: bool) -> float:
         """The library takes the first of the products on offer that costs least."""

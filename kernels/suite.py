@@ -27,6 +27,7 @@ _SMALL_BUFFER = 1 << 32
 
 class Suite(ABC):
     utilities: Utilities
+    has_bf16 = False  # whether some products round to bf16, so that `compare_weights` gives sums for them too
 
     def __init__(self, driver: Driver, portable: bool = False, watch: Watch | None = None) -> None:
         self.driver = driver
@@ -123,7 +124,9 @@ class Suite(ABC):
         small_buffers = all(value.nbytes < _SMALL_BUFFER for value in values if isinstance(value, Buffer))
         compiled = self._compile(kernel, layout, small_buffers)
         items = grid.items or kernel.items
-        launch_limits.require_items(self.driver.info, compiled.label, items, self._allowed_items(compiled))
+        # NVIDIA's driver allows 256 items whatever registers a kernel has, and launches as many as those permit.
+        allowed = self.driver.info.max_work_items if kernel.most_registers else self._allowed_items(compiled)
+        launch_limits.require_items(self.driver.info, compiled.label, items, allowed)
         self._announce("running", compiled.label)
         if not (kernel.takes_offsets and compiled.starts_anywhere):
             grid = grid._replace(group_work=0)

@@ -7,14 +7,21 @@ from typing import NamedTuple
 
 from repack.kernels.opencl.costs import Rates
 from repack.kernels.opencl.products import TILE_SLOTS, FloatTiles, IntegerTiles, MatVec
-from repack.kernels.opencl.tensor_cores import SLOT_BLOCK_BYTES, SplitTiles
-from repack.kernels.spec import PLANES, RESULTS, Activations, numbers, reads, utilities, writes
+from repack.kernels.opencl.tensor_cores import Bf16Tiles
+from repack.kernels.spec import PLANES, RESULTS, Arithmetic, Utilities, numbers, reads, utilities, writes
 
 _TILE_ARGUMENTS = reads(PLANES, "x_codes", "x_scales", "slots", "experts", "count") | RESULTS | numbers("N", "routed")
 _Q8_1_BYTES = 32 + 8  # a block's codes, scale and sum
 _PAIR_BYTES = 8  # an f32 for each half of a block
 
-UTILITIES = utilities(quantize_includes=("products/q8_1",))
+
+def _utilities(bf16_sums: bool) -> Utilities:
+    common = utilities(quantize_includes=("products/q8_1",))
+    comparison = dataclasses.replace(common.compare_weights, parameters={"BF16_SUMS": int(bf16_sums)})
+    return common._replace(compare_weights=comparison)
+
+
+UTILITIES, UTILITIES_WITH_BF16 = _utilities(bf16_sums=False), _utilities(bf16_sums=True)
 
 _MATVEC_ITEMS = 256
 
@@ -27,7 +34,7 @@ def _matvec(tokens: int, staged_blocks: int, staged_blocks_in_ptx: int) -> MatVe
         entry="matvec",
         sources=("products/dot", "products/q8_1", "products/q8_1_in_quads", "products/matvec"),
         arguments=arguments | (numbers("N") if tokens > 1 else {}),
-        activations=Activations.Q8_1,
+        arithmetic=Arithmetic.Q8_1,
         items=_MATVEC_ITEMS,
         tile_tokens=tokens,
         takes_ids=tokens == 1,
@@ -72,32 +79,43 @@ MATMUL_MMA = IntegerTiles(
 )
 
 
-def _split_tiles(slots: int) -> SplitTiles:
-    quantises_x = slots <= 16  # wider tiles would repeat too much of that work
-    return SplitTiles(
-        name=f"matmul_tiles_x{slots}",
-        entry="matmul_tiles",
+def bf16_tiles(
+    slots: int, rows: int, team_warps: int, teams: int, rounds_x: bool, stages: int, registers: int
+) -> Bf16Tiles:
+    return Bf16Tiles(
+        name=f"matmul_bf16_{rows}x{slots}",
+        entry="matmul_bf16",
         sources=(
-            *("products/q8_1", "products/q8_1_in_quads", "products/tile", "products/tensor_cores"),
-            *("products/fragments", "products/cooperation", "products/staging", "products/splits"),
-            "products/matmul_tiles",
+            *("products/tensor_cores", "products/cooperation", "products/bf16", "products/bf16_weights"),
+            *("products/teams", "products/fetching", "products/x_rounded" if rounds_x else "products/x_copied"),
+            *("products/splits", "products/matmul_bf16"),
         ),
         arguments=(
             reads(PLANES, "x", "slots", "experts", "count")
             | writes("partial_sums", "arrivals")
             | RESULTS
-            | numbers("N", "picks", "routed", "tiles", "split_runs")
+            | numbers("N", "picks", "routed", "first_expert", "E", "log2_splits", "split_runs")
         ),
-        items=_MMA_ITEMS,
+        items=32 * team_warps * teams,
         tile_tokens=slots,
-        parameters={"TILE_SLOTS": slots, "QUANTISES_X": int(quantises_x)},
-        local_bytes=_TILE_BLOCKS * (_MMA_ITEMS * _Q8_1_BYTES + 32 + 2 * slots * SLOT_BLOCK_BYTES) + 4,
+        group_rows=rows,
+        teams=teams,
+        rounds_x=rounds_x,
+        parameters={"TILE_SLOTS": slots, "GROUP_ROWS": rows, "TEAMS": teams, "STAGES": stages},
         needs=frozenset({"mma"}),
-        rates=Rates(decoding=13.0, multiplying=0.66, quantising=1.6 if quantises_x else 0.0),
+        most_registers=registers,
     )
 
 
-MATMUL_TILES = tuple(map(_split_tiles, (8, 16, 32, 64)))
+MATMUL_BF16 = (
+    bf16_tiles(1, 64, 2, 4, True, 2, 128),
+    bf16_tiles(4, 16, 1, 16, True, 1, 128),
+    bf16_tiles(8, 64, 2, 8, True, 2, 128),
+    bf16_tiles(16, 128, 4, 1, True, 2, 255),
+    bf16_tiles(32, 128, 4, 2, False, 2, 255),
+    bf16_tiles(64, 128, 4, 1, False, 2, 255),
+    bf16_tiles(128, 128, 4, 1, False, 2, 255),
+)
 
 _F32_TOKENS = 16
 MATMUL_F32 = FloatTiles(
@@ -105,7 +123,7 @@ MATMUL_F32 = FloatTiles(
     entry="matmul_f32",
     sources=("products/matmul_f32",),
     arguments=reads(PLANES, "x") | RESULTS | numbers("N"),
-    activations=Activations.F32,
+    arithmetic=Arithmetic.F32,
     tile_tokens=_F32_TOKENS,
     takes_ids=False,
     parameters={"TILE_TOKENS": _F32_TOKENS, "STAGED_BLOCKS": _TILE_BLOCKS},

@@ -34,6 +34,49 @@ def of_launch(units: int, groups: float, work: float, trips: float) -> float:
     return LAUNCH + in_unit * work + ceil_div(in_unit, _GROUPS_AT_ONCE) * trips * TRIP_TO_MEMORY
 
 
+class TileWork(NamedTuple):
+    """What a launch of a product in bf16 has to do."""
+
+    groups: float
+    groups_at_once: int  # in a compute unit
+    rows: int  # of a group, as are the others
+    slots: int
+    filled_slots: float
+    rounds_x: bool
+    runs: int
+    turns: int  # the runs of its busiest team
+    splits: int
+    weight_bytes: float  # of the whole launch
+
+
+BF16 = {
+    "decode": 18.0,
+    "mult": 3.0,
+    "rnd": 20.0,
+    "copy": 4.0,
+    "byte": 0.045,
+    "start": 1500.0,
+    "turn": 900.0,
+    "add": 2500.0,
+    "addr": 0.05,
+    "prep": 3000.0,
+    "route": 4000.0,
+    "p": 2.0,
+    "rest": 0.5,
+}
+
+
+def of_tiles(units: int, work: TileWork) -> float:
+    c = BF16
+    in_unit = ceil_div(round(work.groups), units)
+    feeding = work.filled_slots * c["rnd"] if work.rounds_x else work.slots * c["copy"]
+    issuing = in_unit * work.runs * (work.rows / 16 * (c["decode"] * 4 + max(8, work.slots) * c["mult"]) + feeding)
+    reading = work.weight_bytes * c["byte"] / units
+    waiting = ceil_div(in_unit, work.groups_at_once) * (c["start"] + work.turns * c["turn"])
+    adding = c["add"] + work.splits * work.rows * work.slots * c["addr"] * in_unit if work.splits > 1 else 0.0
+    return LAUNCH + float((issuing ** c["p"] + reading ** c["p"] + waiting ** c["p"]) ** (1 / c["p"])) + adding
+
+
 def expected_tiles(positions: int, experts: int, tile_slots: int) -> float:
     """Uneven picks leave some experts a tile that is not full."""
     if experts == 1:

@@ -13,8 +13,8 @@ from repack.kernels.spec import (
     BLOCK,
     EMPTY_SLOT,
     MAX_PART_EXPERTS,
-    Activations,
     Argument,
+    Arithmetic,
     Grid,
     Job,
     Kernel,
@@ -171,7 +171,7 @@ class FloatTiles(Product):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class IntegerTiles(Product):
-    activations: Activations = Activations.Q8_1
+    arithmetic: Arithmetic = Arithmetic.Q8_1
     tile_tokens: int = TILE_SLOTS
     rates: costs.Rates
 

@@ -133,7 +133,10 @@ def program(
         switches.append("ON_CPU")
     if small_buffers:
         switches.append("SMALL_BUFFERS")
-    return Program(source(kernel, layout, switches), kernel.entry, kernel.label(layout), dot.options if dot else "")
+    options = dot.options if dot else ""
+    if kernel.most_registers and "dot_ptx" in features:
+        options = f"-cl-nv-maxrregcount={kernel.most_registers}"
+    return Program(source(kernel, layout, switches), kernel.entry, kernel.label(layout), options)
 
 
 def exported_programs(layouts: Sequence[Layout]) -> dict[str, str]:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from repack.formats.layouts import Layout
-from repack.kernels.device import Buffer, Program
+from repack.kernels.device import Buffer, Driver, Program
 from repack.kernels.opencl import catalogue, products, programs
 from repack.kernels.spec import Kernel, Part, Product, Routing
+from repack.kernels.steps import Watch
 from repack.kernels.suite import Suite
 
 
 class OpenCLSuite(Suite):
-    utilities = catalogue.UTILITIES
+    def __init__(self, driver: Driver, portable: bool = False, watch: Watch | None = None) -> None:
+        super().__init__(driver, portable, watch)
+        self.has_bf16 = "mma" in self.features
+        self.utilities = catalogue.UTILITIES_WITH_BF16 if self.has_bf16 else catalogue.UTILITIES
 
     @property
     def dot_product(self) -> str:
@@ -26,10 +30,8 @@ class OpenCLSuite(Suite):
         if self._codes_fit_an_image(part):
             place = 0 if "fast_images" in self.features else len(batched)
             batched.insert(place, catalogue.MATMUL_DP4A_IMAGE)
-        optional = [*self._matvecs_for_several_tokens(), *catalogue.MATMUL_TILES]
-        fitting = [
-            product for product in optional if product.local_bytes_for(part.layout) < self.driver.info.local_memory
-        ]
+        optional = [*self._matvecs_for_several_tokens(), *catalogue.MATMUL_BF16]
+        fitting = [product for product in optional if product.fits(self.driver.info, part)]
         return self.usable([catalogue.MATVEC, *batched, catalogue.MATMUL_F32, *fitting], routed)
 
     def _matvecs_for_several_tokens(self) -> list[Product]:

@@ -1,4 +1,4 @@
-"""How the products that split K among work-groups are launched. They run on NVIDIA's tensor cores."""
+"""How the products in bf16 are launched. They run on NVIDIA's tensor cores, and can split K among work-groups."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from repack.formats.geometry import Dims
-from repack.kernels.device import Buffer
+from repack.formats.layouts import Layout
+from repack.kernels.device import Buffer, DeviceInfo
 from repack.kernels.opencl import costs
-from repack.kernels.opencl.products import RUN_BLOCKS, RUN_COLUMNS, route, routing_arguments
+from repack.kernels.opencl.products import RUN_COLUMNS, route, routing_arguments
 from repack.kernels.spec import (
-    BLOCK,
-    Activations,
+    Argument,
+    Arithmetic,
     Grid,
     Job,
     Kernel,
@@ -27,72 +28,74 @@ from repack.kernels.spec import (
 )
 from repack.kernels.suite import Suite
 
-SLOT_BLOCK_BYTES = BLOCK + 3 * 4  # its codes, its scale and two sums
-_QUADS = 8
+_FRAGMENT_SLOTS = 8
+_REGISTERS_IN_UNIT = 1 << 16
+_SPLITS = (1, 2, 4, 8, 16)
 _MOST_SPLIT_TILES = 1 << 14  # of rows by slots; each needs a counter
-_MOST_GROUPS_IN_UNIT = 64  # more would only add partial sums
-_TRIPS_IN_RUN, _TRIPS_TO_ADD_SPLITS = 1.3, 2.1
-_WRITING_SUMS, _READING_SUMS = 42.0, 4.8  # of one slot, for a group's rows
 
 TILE_X = Kernel(
     name="tile_x",
     entry="tile_x",
-    sources=("products/q8_1", "products/q8_1_in_quads", "products/tile", "products/tensor_cores", "products/tile_x"),
-    arguments=(
-        reads("x", "slots", "count")
-        | writes("x_tiles")
-        | numbers("K", "N", "picks", "routed", "tile_slots", "half_sums")
-    ),
-    items=128,
-    parameters={"MIN_PER_HALF": 1},  # so that the quantiser works out the sums of the halves
+    sources=("products/tile", "products/tensor_cores", "products/bf16", "products/tile_x"),
+    arguments=reads("x", "slots", "count") | writes("x_tiles") | numbers("K", "N", "picks", "routed", "tile_slots"),
+    items=256,
     takes_offsets=False,
 )
 
 
-def _runs_to_a_split(columns: int) -> list[int]:
-    """For each number of splits that can be had, the most even way."""
-    runs = ceil_div(columns, RUN_COLUMNS)
-    return sorted({ceil_div(runs, splits) for splits in range(1, runs + 1)}, reverse=True)
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SplitTiles(Product):
-    activations: Activations = Activations.Q8_1
+class Bf16Tiles(Product):
+    arithmetic: Arithmetic = Arithmetic.BF16
     takes_offsets: bool = False
-    rates: costs.Rates
-    split_runs: int | None = None  # the runs of K that a work-group takes, if the cost rule is not to choose
+    group_rows: int
+    teams: int  # in a work-group, which take turns at its runs of K
+    rounds_x: bool  # or else `tile_x` does
+    splits: int | None = None  # the work-groups that share K, if the cost rule is not to choose
 
-    @property
-    def _quantises_x(self) -> bool:
-        return bool(self.parameters["QUANTISES_X"])
+    def fits(self, info: DeviceInfo, part: Part) -> bool:
+        """Every expert may need a tile of rounded activations, however few its positions."""
+        x_bytes = 0 if self.rounds_x else 2 * part.dims.experts * self.tile_tokens * part.dims.columns
+        return super().fits(info, part) and x_bytes <= info.max_buffer // 4
 
-    def _cost_of_splitting(self, units: int, dims: Dims, positions: int, split_runs: int) -> float:
-        splits, slots = ceil_div(dims.columns, split_runs * RUN_COLUMNS), self.tile_tokens
-        groups = costs.expected_tiles(positions, dims.experts, slots) * ceil_div(dims.rows, self.items) * splits
-        work = self.rates.of_group(self.items, slots, split_runs * RUN_BLOCKS)
-        if splits == 1:
-            return costs.of_launch(units, groups, work, split_runs * _TRIPS_IN_RUN)
-        if groups > _MOST_GROUPS_IN_UNIT * units:
-            return float("inf")
-        adding = _TRIPS_TO_ADD_SPLITS * costs.TRIP_TO_MEMORY + splits * slots * _READING_SUMS
-        return costs.of_launch(units, groups, work + slots * _WRITING_SUMS, split_runs * _TRIPS_IN_RUN) + adding
+    def possible_splits(self, columns: int) -> list[int]:
+        """Those that leave each team some work."""
+        runs = ceil_div(columns, RUN_COLUMNS)
+        return [splits for splits in _SPLITS if splits == 1 or splits * self.teams < runs + self.teams]
+
+    def cost_of_splitting(self, units: int, layout: Layout, dims: Dims, positions: int, splits: int) -> float:
+        tiles = costs.expected_tiles(positions, dims.experts, self.tile_tokens) if self.is_batched else positions
+        runs = ceil_div(dims.columns, splits * RUN_COLUMNS)
+        picked = dims._replace(experts=min(dims.experts, positions))
+        work = costs.TileWork(
+            groups=tiles * ceil_div(dims.rows, self.group_rows) * splits,
+            groups_at_once=_REGISTERS_IN_UNIT // (self.items * (self.most_registers or 255)),
+            rows=self.group_rows,
+            slots=self.tile_tokens,
+            filled_slots=positions / tiles,
+            rounds_x=self.rounds_x,
+            runs=runs,
+            turns=ceil_div(runs, self.teams),
+            splits=splits,
+            weight_bytes=sum(layout.plane_bytes(plane, picked) for plane in layout.kernel_planes),
+        )
+        before = costs.BF16["prep"] * (not self.rounds_x) + costs.BF16["route"] * (dims.experts > 1 and self.is_batched)
+        return before + costs.of_tiles(units, work)
 
     def cost(self, suite: Suite, part: Part, positions: int, routed: bool) -> float:
-        cost, _ = _cheapest_split(self, suite.compute_units, part.dims, positions)
-        return cost + costs.SHORT_LAUNCH * (routed + (not self._quantises_x))
+        return _cheapest_split(self, suite.compute_units, part.layout, part.dims, positions)[0]
 
     def other_launches(self, suite: Suite, part: Part) -> list[Product]:
-        return [dataclasses.replace(self, split_runs=runs) for runs in _runs_to_a_split(part.dims.columns)]
+        return [dataclasses.replace(self, splits=splits) for splits in self.possible_splits(part.dims.columns)]
 
     def _tiled_x(self, suite: Suite, part: Part, job: Job, tiles: int, routing: Routing | None) -> Buffer:
         slots, runs = tiles * self.tile_tokens, ceil_div(part.dims.columns, RUN_COLUMNS)
-        x_tiles = suite.results("x tiles", slots * runs * RUN_BLOCKS * SLOT_BLOCK_BYTES // 4)
+        x_tiles = suite.results("x tiles", slots * runs * RUN_COLUMNS // 2)
         arguments = routing_arguments(routing)
         del arguments["experts"]
         suite.run(
             TILE_X,
             None,
-            Grid(slots // _QUADS, runs),
+            Grid(slots // _FRAGMENT_SLOTS, runs),
             **arguments,
             x=job.x,
             x_tiles=x_tiles,
@@ -100,46 +103,50 @@ class SplitTiles(Product):
             N=job.positions,
             picks=job.picks,
             tile_slots=self.tile_tokens,
-            half_sums=int(part.layout.type.weights_per_scale < BLOCK),
         )
         return x_tiles
 
-    def _runs_of_a_group(self, suite: Suite, part: Part, positions: int, places: int) -> int:
+    def _splits(self, suite: Suite, part: Part, positions: int, places: int) -> int:
         """`places` counts the tiles of rows by slots."""
-        whole_row = ceil_div(part.dims.columns, RUN_COLUMNS)
-        split_runs = self.split_runs or _cheapest_split(self, suite.compute_units, part.dims, positions)[1]
-        fits = self._partial_bytes(places, ceil_div(whole_row, split_runs)) <= suite.driver.info.max_buffer
-        return split_runs if fits and places <= _MOST_SPLIT_TILES else whole_row
+        splits = self.splits or _cheapest_split(self, suite.compute_units, part.layout, part.dims, positions)[1]
+        fits = 4 * self._partial_sums(places, splits) <= suite.driver.info.max_buffer
+        return splits if fits and places <= _MOST_SPLIT_TILES else 1
 
-    def _partial_bytes(self, places: int, splits: int) -> int:
-        return 4 * places * splits * self.tile_tokens * self.items
+    def _partial_sums(self, places: int, splits: int) -> int:
+        return places * splits * max(self.tile_tokens, _FRAGMENT_SLOTS) * self.group_rows
 
     def enqueue(self, suite: Suite, parts: Sequence[Part], job: Job) -> None:
         for part in parts:
-            routing = route(suite, part, job.ids, job.positions, self.tile_tokens) if job.ids else None
+            routing = None
+            if job.ids and self.is_batched:
+                routing = route(suite, part, job.ids, job.positions, self.tile_tokens)
+            experts: dict[str, Argument] = routing_arguments(routing)
+            if job.ids and not routing:
+                experts.update(slots=job.ids, routed=1)
             tiles = routing.most_tiles if routing else ceil_div(job.positions, self.tile_tokens)
-            row_tiles = ceil_div(part.dims.rows, self.items)
-            split_runs = self._runs_of_a_group(suite, part, job.positions, tiles * row_tiles)
-            splits = ceil_div(part.dims.columns, split_runs * RUN_COLUMNS)
-            partial_bytes = self._partial_bytes(tiles * row_tiles, splits)
+            row_tiles = ceil_div(part.dims.rows, self.group_rows)
+            splits = self._splits(suite, part, job.positions, tiles * row_tiles)
+            partial_sums = self._partial_sums(tiles * row_tiles, splits)
             suite.run(
                 self,
                 part.layout,
                 Grid(tiles * splits, row_tiles),
                 **job.arguments(part),
-                **routing_arguments(routing),
-                x=job.x if self._quantises_x else self._tiled_x(suite, part, job, tiles, routing),
-                partial_sums=suite.results("partial sums", partial_bytes // 4) if splits > 1 else None,
+                **experts,
+                x=job.x if self.rounds_x else self._tiled_x(suite, part, job, tiles, routing),
+                partial_sums=suite.results("partial sums", partial_sums) if splits > 1 else None,
                 arrivals=suite.counters(self.label(part.layout), _MOST_SPLIT_TILES),
                 N=job.positions,
                 picks=job.picks,
-                tiles=tiles,
-                split_runs=split_runs,
+                first_expert=part.region.experts.start,
+                E=part.dims.experts,
+                log2_splits=splits.bit_length() - 1,
+                split_runs=ceil_div(part.dims.columns, splits * RUN_COLUMNS),
             )
 
 
 @functools.lru_cache(maxsize=1024)
-def _cheapest_split(product: SplitTiles, units: int, dims: Dims, positions: int) -> tuple[float, int]:
-    """Its cost, and the runs that a work-group then takes."""
-    options = _runs_to_a_split(dims.columns)
-    return min((product._cost_of_splitting(units, dims, positions, runs), runs) for runs in options)
+def _cheapest_split(product: Bf16Tiles, units: int, layout: Layout, dims: Dims, positions: int) -> tuple[float, int]:
+    """Its cost, and the number of splits."""
+    options = product.possible_splits(dims.columns)
+    return min((product.cost_of_splitting(units, layout, dims, positions, splits), splits) for splits in options)

@@ -24,6 +24,17 @@ def rounding_bound(blocks: Array | int, size: Array | float, largest_factor: Arr
     return np.asarray((4 * blocks + 48) * unit * size + underflow)
 
 
+def bf16_bound(blocks: Array | int, size: Array | float, largest_factor: Array | float) -> Array:
+    """The same for a product in bf16, against a reference that has rounded the weights and the activations as it must.
+
+    Each term is then exact. Tensor cores add in any order and may round toward zero, so each of a block's 32 terms
+    costs a whole unit in the last place. That leaves room for the terms to be 1.2% larger than `size` counts them.
+    The kernel holds its sums 2^32 times too small, so they underflow that much sooner.
+    """
+    in_tensor_cores = blocks * (66 * 2.0**-24 * size + 32 * 2.0**32 * SMALLEST_NORMAL)
+    return np.asarray(in_tensor_cores + rounding_bound(blocks, size, largest_factor, to_nearest=True))
+
+
 def wrong_weights(actual: Array, expected: Array, to_nearest: bool) -> Array:
     """A weight is exact, but for the one rounding of scale·code − min, which a device may do toward zero."""
     wrong: Array = actual != expected

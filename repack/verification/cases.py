@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from repack.formats.arrays import Array
+from repack.kernels.spec import Arithmetic
 from repack.verification.probes import LARGE_CODES, ProbeFactors
 
 
@@ -32,6 +33,18 @@ class Case(NamedTuple):
     def experts(self) -> Array:
         """Of each position."""
         return np.zeros(self.positions, np.int64) if self.ids is None else self.ids.reshape(-1)
+
+    def in_parts(self, count: int) -> Iterator[Case]:
+        """Each is zero but in every count-th window."""
+        windows = np.arange(self.factors.shape[1])
+        for part in windows[:count]:
+            yield self._replace(factors=self.factors * (windows % count == part)[:, None])
+
+    def suited_to(self, arithmetic: Arithmetic) -> Case:
+        """For bf16, with each factor cut to a power of two."""
+        if arithmetic is not Arithmetic.BF16:
+            return self
+        return self._replace(factors=np.ldexp(np.sign(self.factors), np.frexp(self.factors)[1] - 1))
 
 
 class Cases(NamedTuple):

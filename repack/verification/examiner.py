@@ -98,7 +98,7 @@ class Examiner:
             tensor=tensor,
             matrix=Device(self.suite).load(tensor),
             bases=bases,
-            sums=np.empty((2, bases.windows, 2, len(rows)), np.float32),
+            sums=np.empty((3 if self.suite.has_bf16 else 2, bases.windows, 2, len(rows)), np.float32),
             model_rows=np.arange(rows.start, rows.stop),
             model_height=whole.rows,
         )

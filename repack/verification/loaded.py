@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -15,17 +14,17 @@ from repack.formats.arrays import Array
 from repack.formats.geometry import Dims
 from repack.formats.layouts import Layout
 from repack.kernels.matrix import DeviceMatrix, parts_of
-from repack.kernels.spec import Kernel, ceil_div
+from repack.kernels.spec import Arithmetic, Kernel, ceil_div
 from repack.kernels.suite import Suite
 from repack.model import Tensor, pack, source_rows
 from repack.runtime import Device
-from repack.verification.bounds import rounding_bound
+from repack.verification import oracle
+from repack.verification.bounds import bf16_bound, rounding_bound
 from repack.verification.cases import Case
-from repack.verification.oracle import Expected
 from repack.verification.probes import Bases, ProbeFactors
 from repack.verification.reports import Failure
 
-VALUES, SIZES = 0, 1  # along the first axis of `Loaded.sums`
+VALUES, SIZES, BF16_VALUES = 0, 1, 2  # along the first axis of `Loaded.sums`
 _COMPARED_AT_ONCE = 1 << 15  # results; so many stay in the cache
 _FEWEST_ROWS = 512
 
@@ -53,8 +52,8 @@ class Loaded:
     tensor: Tensor
     matrix: DeviceMatrix
     bases: Bases
-    # f32 [2, windows, 2 bases, rows]: the source's weights times the bases, then the sums of those terms' magnitudes.
-    # The check of the weights fills it in.
+    # f32 [2 or 3, windows, 2 bases, rows]: the source's weights times the bases, the sums of those terms' magnitudes,
+    # and if the suite has products in bf16, the first again with both rounded so. The check of the weights fills it in.
     sums: Array
     # A failure names the model's own tensor, of which this may be an excerpt: where each row lies there.
     model_rows: Array
@@ -113,9 +112,15 @@ class Loaded:
             model_height=self.model_height,
         )
 
-    def with_bases(self, bases: Bases, weights: Expected) -> Loaded:
-        """The same for other probes. Their sums come from the host, so this is for small tensors."""
-        return dataclasses.replace(self, bases=bases, sums=bases.sums(weights.weights, weights.sizes))
+    def host_sums(self, bases: Bases, blocks: Array, weights: oracle.Expected) -> Array:
+        """What `sums` must be for some rows, given as the source's bytes and decoded."""
+        in_bf16 = oracle.bf16_weights(self.layout, blocks) if self.suite.has_bf16 else None
+        return bases.sums(weights.weights, weights.sizes, in_bf16)
+
+    def bound(self, arithmetic: Arithmetic, blocks: Array | int, size: Array | float, factor: Array | float) -> Array:
+        if arithmetic is Arithmetic.BF16:
+            return bf16_bound(blocks, size, factor)
+        return rounding_bound(blocks, size, factor, self.to_nearest)
 
     def failure(
         self, check: str, kernel: Kernel, message: str, *, row: int, column: int | None, expected: float, actual: float
@@ -132,12 +137,12 @@ class Loaded:
             actual=float(actual),
         )
 
-    def first_wrong_result(self, case: Case, results: Sequence[Array]) -> WrongResult | None:
+    def first_wrong_result(self, case: Case, results: Sequence[Array], arithmetic: Arithmetic) -> WrongResult | None:
         """Holds the results of some products, each f32 [positions, M], against the sums."""
         # All are right if the lowest and the highest are. Both pass a NaN on.
         lowest, highest = functools.reduce(np.minimum, results), functools.reduce(np.maximum, results)
         found = []
-        for experts, positions, rows, expected, bounds in self._right_results(case):
+        for experts, positions, rows, expected, bounds in self._right_results(case, arithmetic):
             none_too_low = (expected - lowest[positions, rows] <= bounds).all()
             if none_too_low and (highest[positions, rows] - expected <= bounds).all():
                 continue
@@ -148,17 +153,18 @@ class Loaded:
                     found.append(WrongResult(product, position, flat_row, float(y[position, row])))
         return min(found, default=None)
 
-    def _right_results(self, case: Case) -> Iterator[_RightResults]:
+    def _right_results(self, case: Case, arithmetic: Arithmetic) -> Iterator[_RightResults]:
         height, windows = self.dims.rows, self.bases.windows
-        sums = self.sums.reshape(2, 2 * windows, -1, height).swapaxes(1, 2)  # [2, experts, terms of a probe, M]
+        sums = self.sums.reshape(len(self.sums), 2 * windows, -1, height).swapaxes(1, 2)  # [kind, expert, term, row]
+        values = BF16_VALUES if arithmetic is Arithmetic.BF16 else VALUES
         factors = case.factors.reshape(len(case.factors), 2 * windows)
         magnitudes = np.abs(factors)
         blocks, largest_factors = self.bases.blocks_reached(case.factors), magnitudes.max(axis=1)
         for experts, positions, rows in _portions(case.experts, height):
             probes = positions // case.picks
-            expected = factors[probes] @ sums[VALUES, experts, :, rows].astype(np.float64)
+            expected = factors[probes] @ sums[values, experts, :, rows].astype(np.float64)
             sizes = magnitudes[probes] @ sums[SIZES, experts, :, rows].astype(np.float64)
-            bounds = rounding_bound(blocks[probes, None], sizes, largest_factors[probes, None], self.to_nearest)
+            bounds = self.bound(arithmetic, blocks[probes, None], sizes, largest_factors[probes, None])
             yield _RightResults(experts, positions, rows, expected, bounds)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ from repack.formats.arrays import Array
 from repack.formats.decoding import can_decode, dequantize
 from repack.formats.layouts import Layout
 from repack.formats.types import BlockType
-from repack.formats.types.formula import Half, ZeroCode
+from repack.formats.types.formula import Half, PowerOfTwo, ZeroCode
 from repack.formats.types.numbers import write_half, write_numbers
+from repack.verification.bf16 import to_bf16
 
 _MOST_SUSPECTS = 4096  # blocks that are decoded to find a difference
 
@@ -30,20 +32,32 @@ def _minimums(kind: BlockType, blocks: Array) -> Array:
     return -dequantize(kind, changed)
 
 
-def _with_rounded_scales(kind: BlockType, blocks: Array) -> Array:
-    """scale·code, once each scale has been merged with its factor, and rounded to f16."""
-    scale, minimum = kind.formula.scale, kind.formula.minimum
-    assert isinstance(scale, Half) and scale.factors, "only a scale with factors is rounded"
+def _codes(kind: BlockType, blocks: Array) -> Array:
+    """What each scale multiplies. Where no factor is 1, that times a power of two, which changes no rounding."""
+    scale = kind.formula.scale
+    assert isinstance(scale, Half), "other scales need no rounding"
     changed = blocks.copy()
-    if isinstance(minimum, Half):
-        write_half(kind, minimum, changed, 0)
-    unrounded = dequantize(kind, changed)
     write_half(kind, scale, changed, 1)
-    write_numbers(kind, scale.factors.pieces, changed, scale.factors.values.index(1))
-    codes = dequantize(kind, changed)
-    scales = unrounded / np.where(codes, codes, np.float32(1))  # exact
-    scaled: Array = scales.astype(np.float16) * codes
-    return scaled
+    if scale.factors:
+        factors = list(scale.factors.values)
+        write_numbers(kind, scale.factors.pieces, changed, factors.index(min(f for f in factors if f > 0)))
+    return dequantize(kind, changed)
+
+
+def _from_rounded_terms(kind: BlockType, blocks: Array, rounded: Callable[[Array], Array]) -> Array:
+    """rounded(scale)·code − rounded(min), exactly, as f64. A min that is a whole number of steps counts as code."""
+    minimums = np.zeros((len(blocks), 1), np.float32)
+    if isinstance(kind.formula.minimum, Half):
+        minimums, blocks = _minimums(kind, blocks), blocks.copy()
+        write_half(kind, kind.formula.minimum, blocks, 0)
+    codes = _codes(kind, blocks)
+    scales = dequantize(kind, blocks) / np.where(codes, codes, np.float32(1))  # exact
+    weights: Array = rounded(scales).astype(np.float64) * codes - rounded(minimums)
+    return weights
+
+
+def _to_f16(values: Array) -> Array:
+    return values.astype(np.float16).astype(np.float32)
 
 
 class Expected(NamedTuple):
@@ -58,12 +72,24 @@ def expected(layout: Layout, rows: Array) -> Expected:
     with np.errstate(all="ignore"):
         minimums = _minimums(kind, blocks)
         if layout.rounds_scales:
-            minimums = minimums.astype(np.float16).astype(np.float32)
-            weights = _with_rounded_scales(kind, blocks) - minimums
+            minimums, weights = _to_f16(minimums), _from_rounded_terms(kind, blocks, _to_f16).astype(np.float32)
         else:
             weights = dequantize(kind, blocks)
         sizes = np.abs(weights + minimums) + np.abs(minimums)
     return Expected(weights.reshape(len(rows), -1), sizes.reshape(len(rows), -1))
+
+
+def bf16_weights(layout: Layout, rows: Array) -> Array:
+    """Those of rows of source bytes, as the products in bf16 must see them."""
+    kind = layout.type
+    blocks = rows.reshape(-1, kind.nbytes)
+    if isinstance(kind.formula.scale, PowerOfTwo):
+        return dequantize(kind, blocks).reshape(len(rows), -1)
+
+    def rounded(terms: Array) -> Array:
+        return to_bf16(_to_f16(terms) if layout.rounds_scales else terms)
+
+    return to_bf16(_from_rounded_terms(kind, blocks, rounded)).astype(np.float32).reshape(len(rows), -1)
 
 
 class Difference(NamedTuple):

@@ -5,7 +5,8 @@ the other, times a factor of its own. So one pass over the weights, which multip
 the right result of any number of probes.
 
 Every probe is held exactly by q8_1: whole numbers up to 127 times a scale, with a 127 in each block. The reference
-therefore owes nothing to the device's quantiser.
+therefore owes nothing to the device's quantiser. For a product in bf16 the factors are powers of two, so that it must
+round a probe just as the reference rounds the bases.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from repack.formats.arrays import Array
-from repack.kernels.spec import BLOCK, ceil_div
+from repack.kernels.spec import BLOCK, Arithmetic, ceil_div
+from repack.verification.bf16 import to_bf16
 
 LARGE_CODES, ALL_CODES = 0, 1  # the bases: in the first every weight counts, and the second has small codes and zeros
 _WINDOW = 256  # columns; a multiple of every type's block
@@ -83,11 +85,17 @@ class Bases:
         padded[..., : self.columns] = values
         return padded.reshape(*values.shape[:-1], self.windows, self.window)
 
-    def sums(self, weights: Array, sizes: Array) -> Array:
-        """Of f32 [rows, K] on the host, as f64 [2, windows, 2 bases, rows]: the products, then their terms' sizes."""
-        bases = self.by_windows(self.rows.astype(np.float64)).transpose(1, 0, 2)
-        values = bases @ self.by_windows(weights).transpose(1, 2, 0)
-        return np.stack([values, np.abs(bases) @ self.by_windows(sizes).transpose(1, 2, 0)])
+    def sums(self, weights: Array, sizes: Array, bf16_weights: Array | None = None) -> Array:
+        """Of f32 [rows, K] on the host, as f64 [2 or 3, windows, 2 bases, rows], in the order of the arguments."""
+        terms = [(self.rows, weights), (np.abs(self.rows), sizes)]
+        if bf16_weights is not None:
+            terms.append((to_bf16(self.rows), bf16_weights))
+        return np.stack([self._window_sums(bases, matrix) for bases, matrix in terms])
+
+    def _window_sums(self, bases: Array, matrix: Array) -> Array:
+        windows = self.by_windows(bases.astype(np.float64)).transpose(1, 0, 2)
+        sums: Array = windows @ self.by_windows(matrix).transpose(1, 2, 0)
+        return sums
 
     def blocks_reached(self, factors: Array) -> Array:
         """For each probe, the blocks in which it is not zero."""
@@ -95,9 +103,16 @@ class Bases:
         reached: Array = factors.any(axis=2) @ window_columns // BLOCK
         return reached
 
-    def probes(self, factors: Array, for_rounding: bool = False) -> Array:
-        """f32 [N, K], from factors [N, windows, 2]. `for_rounding` gives what q8_1 must round to those probes."""
-        rows = self.by_windows(self.unrounded_rows if for_rounding else self.rows)
+    def given(self, factors: Array, arithmetic: Arithmetic) -> Array:
+        """The x of a product: f32 [N, K], from factors [N, windows, 2]."""
+        return self._scaled(self.unrounded_rows if arithmetic is Arithmetic.Q8_1 else self.rows, factors)
+
+    def probes(self, factors: Array, arithmetic: Arithmetic) -> Array:
+        """What the product must round that x to."""
+        return self._scaled(to_bf16(self.rows) if arithmetic is Arithmetic.BF16 else self.rows, factors)
+
+    def _scaled(self, bases: Array, factors: Array) -> Array:
+        rows = self.by_windows(bases)
         windows = rows[factors.astype(bool).argmax(axis=2), np.arange(self.windows)]
         windows *= factors.sum(axis=2, keepdims=True).astype(np.float32)
         return np.ascontiguousarray(windows.reshape(len(factors), -1)[:, : self.columns])

@@ -8,10 +8,9 @@ import numpy as np
 
 from repack.formats.arrays import Array
 from repack.kernels.matrix import default_of
-from repack.kernels.spec import BLOCK, Activations, Product, ceil_div
+from repack.kernels.spec import BLOCK, Arithmetic, Product, ceil_div
 from repack.model import source_rows
 from repack.verification import oracle
-from repack.verification.bounds import rounding_bound
 from repack.verification.cases import Case
 from repack.verification.loaded import Loaded, WrongResult, disowned
 from repack.verification.reports import Failure
@@ -27,26 +26,31 @@ def library_multiply(loaded: Loaded, product: Product, case: Case) -> Multiply:
 
 class Trial:
     def __init__(
-        self, loaded: Loaded, product: Product, case: Case, multiply: Multiply, x: Array | None = None
+        self, loaded: Loaded, product: Product, case: Case, multiply: Multiply, like: Trial | None = None
     ) -> None:
-        """`x` may be that of another trial of the case, whose product takes the same form of activations."""
-        self.loaded, self.product, self.case = loaded, product, case
-        self._multiply = multiply
-        for_rounding = product.activations is Activations.Q8_1
-        self.x = loaded.bases.probes(case.factors, for_rounding) if x is None else x
+        """`like` may be another trial of the case, whose product has the same arithmetic."""
+        self.loaded, self.product, self._multiply = loaded, product, multiply
+        self.case: Case = like.case if like else case.suited_to(product.arithmetic)
+        self.x: Array = like.x if like else loaded.bases.given(self.case.factors, product.arithmetic)
 
     def run(self) -> Array:
         return self._multiply(self.x)
 
+    def _weights_and_sizes(self, row: int) -> tuple[Array, Array]:
+        layout, blocks = self.loaded.layout, source_rows(self.loaded.tensor, np.array([row]))
+        weights, sizes = oracle.expected(layout, blocks)
+        if self.product.arithmetic is Arithmetic.BF16:
+            weights = oracle.bf16_weights(layout, blocks)
+        return weights[0].astype(np.float64), sizes[0].astype(np.float64)
+
     def trace(self, wrong: WrongResult) -> Failure:
         """Runs the same product on less and less of the probe, with the gguf package as the judge."""
-        loaded, x_row = self.loaded, wrong.position // self.case.picks
-        expected = oracle.expected(loaded.layout, source_rows(loaded.tensor, np.array([wrong.row])))
-        weights, sizes = expected.weights[0].astype(np.float64), expected.sizes[0].astype(np.float64)
+        loaded, arithmetic, x_row = self.loaded, self.product.arithmetic, wrong.position // self.case.picks
+        weights, sizes = self._weights_and_sizes(wrong.row)
 
         def right_result(probe: Array) -> tuple[float, float]:
             blocks = np.count_nonzero(probe.reshape(-1, BLOCK).any(axis=1))
-            bound = rounding_bound(int(blocks), sizes @ np.abs(probe), np.abs(probe).max(), loaded.to_nearest)
+            bound = loaded.bound(arithmetic, int(blocks), sizes @ np.abs(probe), np.abs(probe).max())
             return float(weights @ probe), float(bound)
 
         def result_if_wrong(given: Array, exact: Array) -> float | None:
@@ -56,7 +60,7 @@ class Trial:
             right, bound = right_result(exact)
             return None if abs(result - right) <= bound else result
 
-        probe = loaded.bases.probes(self.case.factors[[x_row]])[0]
+        probe = loaded.bases.probes(self.case.factors[[x_row]], arithmetic)[0]
         columns = np.arange(len(probe))
         right, bound = right_result(probe)
         if abs(wrong.actual - right) <= bound / 2:  # the device's sums take their part of the bound
@@ -96,15 +100,19 @@ class Trial:
 
 def library_trials(loaded: Loaded, products: Sequence[Product], case: Case) -> list[Trial]:
     trials = []
-    x_by_form: dict[Activations, Array] = {}
+    by_arithmetic: dict[Arithmetic, Trial] = {}
     for product in products:
         multiply = library_multiply(loaded, product, case)
-        trials.append(Trial(loaded, product, case, multiply, x_by_form.get(product.activations)))
-        x_by_form[product.activations] = trials[-1].x
+        trials.append(Trial(loaded, product, case, multiply, by_arithmetic.get(product.arithmetic)))
+        by_arithmetic[product.arithmetic] = trials[-1]
     return trials
 
 
 def first_failure(trials: Sequence[Trial]) -> Failure | None:
     """Of trials that share their tensor and their case."""
-    wrong = trials[0].loaded.first_wrong_result(trials[0].case, [trial.run() for trial in trials])
-    return trials[wrong.product].trace(wrong) if wrong else None
+    results = {trial: trial.run() for trial in trials}
+    for arithmetic in dict.fromkeys(trial.product.arithmetic for trial in trials):
+        alike = [trial for trial in trials if trial.product.arithmetic is arithmetic]
+        if wrong := alike[0].loaded.first_wrong_result(alike[0].case, [results[each] for each in alike], arithmetic):
+            return alike[wrong.product].trace(wrong)
+    return None

@@ -28,7 +28,47 @@ int4 dots_of_fragment(uint4 w, uint2 x) {
     return sums;
 }
 
+float2 from_bf16(uint pair) { return as_float2((uint2)(pair << 16, pair & 0xFFFF0000u)); }
+
+// To nearest, ties to even, with bf16's subnormals.
+uint nearest_bf16(double value) {
+    if (!isfinite(value) || value == 0) return as_uint((float)value) >> 16;
+    const int last_place = max(ilogb(value), -126) - 7;
+    return as_uint((float)ldexp(rint(ldexp(value, -last_place)), last_place)) >> 16;
+}
+
+float dot_of_fours(uint2 a, uint2 b) { return dot(from_bf16(a.x), from_bf16(b.x)) + dot(from_bf16(a.y), from_bf16(b.y)); }
+
+// With the top bit of its nibble set, a byte is the chosen one's sign.
+uint choose_bytes(uint a, uint b, uint choice) {
+    uint result = 0;
+    for (uint i = 0; i < 4; i++) {
+        const uint nibble = choice >> 4 * i, byte = (nibble & 4 ? b : a) >> nibble % 4 * 8 & 0xFFu;
+        result |= (nibble & 8 ? byte / 128 * 255 : byte) << 8 * i;
+    }
+    return result;
+}
+
 // The stand-ins.
+
+uint to_bf16(float low, float high) { return nearest_bf16(low) | nearest_bf16(high) << 16; }
+
+uint fma_bf16(uint a, uint b, uint c) {
+    const double2 exact = convert_double2(from_bf16(a)) * convert_double2(from_bf16(b)) + convert_double2(from_bf16(c));
+    return nearest_bf16(exact.x) | nearest_bf16(exact.y) << 16;
+}
+
+Fragment mma_bf16(uint2 row, uint2 other_row, uint2 x, Fragment sums) {
+    local const uint8 *warp = exchange((uint8)(row, other_row, x, 0u, 0u));
+    const uint g = get_local_id(0) % WARP / 4, t = get_local_id(0) % 4;
+    for (uint lane = 0; lane < 4; lane++) {
+        const uint4 rows = warp[4 * g + lane].lo;
+        const uint2 even = warp[8 * t + lane].s45, odd = warp[8 * t + 4 + lane].s45;
+        sums += (Fragment)(dot_of_fours(rows.lo, even), dot_of_fours(rows.lo, odd), dot_of_fours(rows.hi, even),
+                           dot_of_fours(rows.hi, odd));
+    }
+    return sums;
+}
 
 // Lane 4g + t receives word t of row g of each matrix.
 uint4 load_matrices(local const uint4 *row) {
@@ -43,15 +83,15 @@ Fragment mma_half_block(uint2 w, uint x) {
     return as_float4(as_int(START) + dots_of_fragment((uint4)(w, 0u, 0u), (uint2)(x, 0u)));
 }
 
-float from_lane(float value, uint bits) {
-    return as_float(exchange((uint8)(as_uint(value)))[get_local_id(0) % WARP ^ bits].s0);
-}
+void wait_at_barrier(uint number, uint items) { barrier(CLK_LOCAL_MEM_FENCE); }
 
 void wait_for_warp(void) { barrier(CLK_LOCAL_MEM_FENCE); }
 
 void copy_later(local uint4 *to, global const uint4 *from) { *to = *from; }
 
-void wait_for_copies(void) {}
+void end_batch_of_copies(void) {}
+
+void wait_for_copies(bool but_the_last_batch) {}
 
 uint count_arrival(global uint *counter, uint groups) {
     const uint arrived = atomic_inc(counter) + 1;

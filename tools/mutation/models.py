@@ -9,12 +9,14 @@ import gguf
 import numpy as np
 
 import repack
+from mutation.workload import Weights
 from repack.formats.arrays import Array
 from repack.formats.decoding import dequantize
 from repack.formats.layouts import Layout
 from repack.formats.layouts.for_raw import KERNEL_LAYOUTS
 from repack.formats.types.formula import PowerOfTwo
 from repack.formats.types.numbers import write_half
+from repack.verification import oracle
 
 
 def _shapes(layout: Layout, rng: np.random.Generator) -> dict[str, tuple[int, ...]]:
@@ -69,8 +71,9 @@ def _blocks(layout: Layout, shape: tuple[int, ...], rng: np.random.Generator, ta
     return data.reshape(*shape[:-1], -1)
 
 
-def write_container(path: Path, layout_id: str, rng: np.random.Generator, only_tensor: str | None) -> dict[str, Array]:
-    """Returns each tensor's weights, as f32."""
+def write_container(
+    path: Path, layout_id: str, rng: np.random.Generator, only_tensor: str | None
+) -> dict[str, Weights]:
     layout = KERNEL_LAYOUTS[layout_id]
     source = path.with_suffix(".gguf")
     writer = gguf.GGUFWriter(source, "llama")
@@ -81,7 +84,8 @@ def write_container(path: Path, layout_id: str, rng: np.random.Generator, only_t
         blocks = _blocks(layout, shape, rng, tame=name == "tame")
         # Not as uint8, for which the writer would look the type up, and it does not know them all.
         writer.add_tensor(name, blocks.view(np.int8), raw_shape=shape, raw_dtype=layout.type.id)
-        weights[name] = dequantize(layout.type, blocks).reshape(shape)
+        exact, in_bf16 = dequantize(layout.type, blocks), oracle.bf16_weights(layout, blocks)
+        weights[name] = Weights(exact.reshape(shape), in_bf16.reshape(shape))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

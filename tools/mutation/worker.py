@@ -23,7 +23,6 @@ from repack.formats.layouts.for_raw import KERNEL_LAYOUTS
 from repack.kernels import discovery
 from repack.kernels.device import CompiledKernel, Program
 from repack.kernels.matrix import offered_for
-from repack.kernels.spec import Activations
 from repack.verification import runner
 from repack.verification.examiner import Examiner
 from repack.verification.request import Request
@@ -69,7 +68,7 @@ class Bench:
             kernels = {}
             for name, matrix in matrices.items():
                 products = offered_for(matrix, routed=len(matrix.shape) == 3)
-                kernels[name] = {product.name: product.activations is Activations.Q8_1 for product in products}
+                kernels[name] = {product.name: product.arithmetic for product in products}
             cases = workload.draw_cases(rng, tensors, kernels)
             self._cases = {}
             with alarm:

@@ -1,16 +1,17 @@
-"""Random calls of the library, with their right answers from f64 NumPy. It uses nothing of the verifier's."""
+"""Random calls of the library, with their right answers from f64 NumPy. It uses none of the verifier's probes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import repack
 from repack.formats.arrays import Array
+from repack.kernels.spec import Arithmetic
 
 _BLOCK = 32
 _ROUNDING = 2.0**-24  # of one operation in f32
@@ -20,6 +21,11 @@ _MOST_ACTIVATIONS = 1_200_000
 _BATCH_RANGES = [(1, 1), (2, 8), (9, 31), (32, 70), (71, 300), (301, 1500)]
 _ROUND_BATCHES = [16, 32, 64, 128, 256, 512, 1024]
 _HUGE_BATCHES = (2000, 4600)
+
+
+class Weights(NamedTuple):
+    exact: Array
+    in_bf16: Array
 
 
 @dataclass(frozen=True)
@@ -88,22 +94,31 @@ def _activations(rng: np.random.Generator, rows: int, columns: int) -> tuple[Arr
     return x, rounded
 
 
+def _in_bf16(x: Array) -> Array:
+    bits = x.view(np.uint32)
+    rounded: Array = ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
+    return rounded
+
+
 def _expert_ids(rng: np.random.Generator, experts: int, tokens: int, picks: int) -> Array:
     """A token's picks differ. Experts are about as popular as each other, or a few take nearly all."""
     popularity = rng.choice([0, 1, 6]) * rng.standard_normal(experts)
     return np.argsort(popularity + rng.gumbel(size=(tokens, experts)), axis=1)[:, -picks:]
 
 
-def _product(bank: Array, x: Array, ids: Array) -> tuple[Array, Array]:
+def _product(weights: Array, x: Array, ids: Array, in_tensor_cores: bool) -> tuple[Array, Array]:
     """Row p of x times expert ids[p], and the error that f32 arithmetic may have in each element."""
+    bank = weights.reshape(-1, *weights.shape[-2:])
     result, size = np.empty((2, len(x), bank.shape[1]))
     x_sizes = np.abs(_in_blocks(x)).sum(axis=-1, dtype=np.float64)
     for expert in np.unique(ids):
-        these, weights = ids == expert, bank[expert].astype(np.float64)
-        result[these] = x[these] @ weights.T
+        these, matrix = ids == expert, bank[expert].astype(np.float64)
+        result[these] = x[these] @ matrix.T
         # By a block's largest weight, since a kernel may add scale·code and the minimum apart, and they can cancel.
-        size[these] = x_sizes[these] @ np.abs(_in_blocks(weights)).max(axis=-1).T
+        size[these] = x_sizes[these] @ np.abs(_in_blocks(matrix)).max(axis=-1).T
     roundings = 16 + 4 * math.sqrt(x_sizes.shape[1])
+    if in_tensor_cores:  # two mma to a block, which round toward zero, so that their errors do not cancel
+        roundings = 16 + 4 * x_sizes.shape[1]
     return result, roundings * _ROUNDING * size + _FLUSHED * (1 + x_sizes.sum(axis=1, keepdims=True))
 
 
@@ -118,11 +133,10 @@ def _batch_sizes(rng: np.random.Generator, weights: Array) -> list[int]:
 
 
 def _product_cases(
-    rng: np.random.Generator, name: str, weights: Array, positions: int, kernels: Mapping[str, bool]
+    rng: np.random.Generator, name: str, weights: Weights, positions: int, kernels: Mapping[str, Arithmetic]
 ) -> Iterator[Case]:
-    """`kernels` tells of each whether it rounds activations to q8_1."""
-    bank = weights.reshape(-1, *weights.shape[-2:])
-    if weights.ndim == 2:
+    bank = weights.exact.reshape(-1, *weights.exact.shape[-2:])
+    if weights.exact.ndim == 2:
         ids, rows_of_x, description = None, positions, f"N={positions}"
     else:
         picks = int(rng.integers(1, min(8, len(bank), positions) + 1))
@@ -131,13 +145,21 @@ def _product_cases(
         description = f"N={len(ids)}, U={picks}, {rows_of_x} rows of x"
     x, rounded = _activations(rng, rows_of_x, bank.shape[-1])
     flat_ids = np.zeros(positions, int) if ids is None else ids.reshape(-1)
-    answers = {
-        rounds: _product(bank, np.repeat(rounded if rounds else x, positions // rows_of_x, axis=0), flat_ids)
-        for rounds in set(kernels.values())
+    operands = {
+        Arithmetic.F32: (bank, x),
+        Arithmetic.Q8_1: (bank, rounded),
+        Arithmetic.BF16: (weights.in_bf16, _in_bf16(x)),
     }
-    for kernel, rounds in kernels.items():
+    answers = {
+        arithmetic: _product(
+            w, np.repeat(rows, positions // rows_of_x, axis=0), flat_ids, arithmetic is Arithmetic.BF16
+        )
+        for arithmetic, (w, rows) in operands.items()
+        if arithmetic in kernels.values()
+    }
+    for kernel, arithmetic in kernels.items():
         arguments = {"x": x, "experts": ids, "kernel": kernel}
-        yield Case(name, f"{kernel}, {description}", "multiply", arguments, *answers[rounds])
+        yield Case(name, f"{kernel}, {description}", "multiply", arguments, *answers[arithmetic])
 
 
 def _dequantize_cases(rng: np.random.Generator, name: str, weights: Array) -> Iterator[Case]:
@@ -150,15 +172,15 @@ def _dequantize_cases(rng: np.random.Generator, name: str, weights: Array) -> It
 
 
 def draw_cases(
-    rng: np.random.Generator, tensors: Mapping[str, Array], kernels: Mapping[str, Mapping[str, bool]]
+    rng: np.random.Generator, tensors: Mapping[str, Weights], kernels: Mapping[str, Mapping[str, Arithmetic]]
 ) -> list[Case]:
     """Small ones come first, since most mutants fail at once. `kernels` is by tensor."""
     cases: list[Case] = []
     for name, weights in tensors.items():
-        cases += _dequantize_cases(rng, name, weights)
-        sizes = _batch_sizes(rng, weights)
+        cases += _dequantize_cases(rng, name, weights.exact)
+        sizes = _batch_sizes(rng, weights.exact)
         if name == "twin":  # so that plain matrices meet thousands of tokens too
             sizes.append(int(rng.integers(*_HUGE_BATCHES)))
         for positions in sizes:
             cases += _product_cases(rng, name, weights, positions, kernels[name])
-    return sorted(cases, key=lambda case: case.expected.size * tensors[case.tensor].shape[-1])
+    return sorted(cases, key=lambda case: case.expected.size * tensors[case.tensor].exact.shape[-1])

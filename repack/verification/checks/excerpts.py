@@ -76,7 +76,7 @@ def _used_again(products: Products, small: Loaded) -> Checks:
         x[:] = second.x
         second_results = multiply(x)
         for trial, results in (first, first_results), (second, second_results):
-            wrong = small.first_wrong_result(trial.case, [results])
+            wrong = small.first_wrong_result(trial.case, [results], product.arithmetic)
             yield trial.trace(wrong) if wrong else None
     yield products.check(neighbour, products.offered[:1], products.cases(neighbour).one_token())
 
@@ -103,9 +103,11 @@ def _lopsided_codes(weights: Array) -> Iterator[Array]:
 def _lopsided_activations(products: Products, small: Loaded) -> Checks:
     """Each block is a window here, so that any of them can be zero."""
     rng = products.rng
-    weights = oracle.expected(small.layout, source_rows(small.tensor, np.arange(small.row_count)))
+    blocks = source_rows(small.tensor, np.arange(small.row_count))
+    weights = oracle.expected(small.layout, blocks)
     for codes in _lopsided_codes(weights.weights):
-        loaded = small.with_bases(Bases.of_codes(codes, BLOCK, small.bases.exponent, rng), weights)
+        bases = Bases.of_codes(codes, BLOCK, small.bases.exponent, rng)
+        loaded = dataclasses.replace(small, bases=bases, sums=small.host_sums(bases, blocks, weights))
         cases = products.cases(loaded)
         of_one_sign = [sign * np.abs(cases.factors.dense(1, base)) for base in (0, 1) for sign in (1, -1)]
         with_gaps = cases.factors.dense(4) * rng.integers(0, 2, (4, loaded.bases.windows, 1))

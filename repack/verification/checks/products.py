@@ -12,7 +12,7 @@ from repack.formats.geometry import Dims
 from repack.kernels import matrix
 from repack.kernels.device import DeviceInfo, is_discrete_gpu
 from repack.kernels.matrix import default_of, offered_for, parts_of
-from repack.kernels.spec import Product, ceil_div
+from repack.kernels.spec import Arithmetic, Product, ceil_div
 from repack.verification.cases import Case, Cases
 from repack.verification.checks.offsets import check_as_a_part
 from repack.verification.checks.stages import check_router
@@ -89,6 +89,7 @@ def check_shape(products: Products) -> Checks:
     if not products.brief:
         yield from _at_every_edge(products)
         yield from _in_every_launch_shape(products)
+        yield from _by_quarters(products)
         if is_discrete_gpu(whole.suite.driver.info):
             yield _with_a_prompt(products)
         if products.routed:
@@ -113,6 +114,15 @@ def _in_every_launch_shape(products: Products) -> Checks:
     for product in products.offered:
         for held in product.other_launches(loaded.suite, parts_of(loaded.matrix)[0]):
             yield check_as_a_part(loaded, held, products.cases(loaded).crowded(product.tile_tokens + 1))
+
+
+def _by_quarters(products: Products) -> Checks:
+    """The bound of a product in bf16 is 17 times as wide. Quarters of a row make up for that, in every slot."""
+    for product in products.offered:
+        if product.arithmetic is Arithmetic.BF16:
+            loaded = products.fewer_rows
+            for case in products.cases(loaded).crowded(product.tile_tokens).in_parts(4):
+                yield products.check(loaded, [product], case)
 
 
 def _with_a_prompt(products: Products) -> Failure | None:

@@ -100,7 +100,7 @@ class _Comparison:
         loaded, suite, bases = self.loaded, self.suite, self.loaded.bases
         source, base_rows = self._source_on_device(), suite.put("bases", bases.rows)
         verdict = suite.put("verdict", np.array(_DeviceReport(_NONE_WRONG, 0, 0), np.uint32))
-        sums = suite.results("sums", len(self.rows) * bases.windows * 4)
+        sums = suite.results("sums", len(self.rows) * bases.windows * len(loaded.sums) * 2)
         planted = int(self.samples[self.planted_sample]) * bases.columns + self.planted_column
         groups = 0
         launches = list(_launches(loaded, self.rows))
@@ -124,7 +124,7 @@ class _Comparison:
                 window=bases.window,
                 planted=planted // _COMPARED_TOGETHER,
             )
-        by_row = suite.read_floats(sums, len(self.rows), bases.windows, 2, 2)
+        by_row = suite.read_floats(sums, len(self.rows), bases.windows, len(loaded.sums), 2)
         loaded.sums[..., self.rows.start : self.rows.stop] = by_row.transpose(2, 1, 3, 0)
         return _DeviceReport._make(suite.driver.read(verdict, 12).view(np.uint32).tolist()), groups
 
@@ -144,7 +144,7 @@ class _Comparison:
     def _sums_are_right(self) -> bool:
         """They set the products' bounds too, so sizes that are too large would make those lenient."""
         loaded, bases = self.loaded, self.loaded.bases
-        right = bases.sums(self.expected.weights, self.expected.sizes)
+        right = loaded.host_sums(bases, self.blocks[self.samples], self.expected)
         bounds = rounding_bound(bases.window // BLOCK, right[SIZES], 1.0, loaded.to_nearest)
         sums = loaded.sums[..., self.rows.start : self.rows.stop]
         errors = np.abs(sums[..., self.samples] - right)

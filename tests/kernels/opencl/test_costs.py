@@ -52,13 +52,7 @@ def last_launch(limits, shape, tokens, allowed=None):
     ("limits", "shape", "tokens", "kernel"),
     [
         (LARGE, (1, 14336, 4096), 1, "matvec"),
-        (LARGE, (1, 14336, 4096), 2, "matvec_x2"),
-        (LARGE, (1, 14336, 4096), 8, "matmul_tiles_x8"),
-        (LARGE, (1, 14336, 4096), 16, "matmul_tiles_x16"),
-        (LARGE, (1, 14336, 4096), 512, "matmul_tiles_x64"),
-        (LARGE, (128, 768, 2048), 8, "matvec"),
-        (LARGE, (128, 768, 2048), 64, "matmul_tiles_x8"),
-        (LARGE, (128, 768, 2048), 512, "matmul_tiles_x32"),
+        (LARGE, (1, 151936, 4096), 512, "matmul_bf16_128x128"),
         (PHONE, (1, 4096, 4096), 1, "matvec"),
         (PHONE, (1, 4096, 4096), 2, "matvec_x2"),
         (PHONE, (1, 1024, 4096), 8, "matvec_x8"),
@@ -73,7 +67,7 @@ def test_the_kernel_follows_from_the_device_the_shape_and_the_batch(limits, shap
 
 @pytest.mark.parametrize(("units", "rows", "is_split"), [(132, 1024, True), (2, 1024, False), (132, 151936, False)])
 def test_k_is_split_where_compute_units_would_be_idle(units, rows, is_split):
-    launch = last_launch({**LARGE, "compute_units": units}, (1, rows, 4096), 64, allowed={"matmul_tiles_x64"})
+    launch = last_launch({**LARGE, "compute_units": units}, (1, rows, 4096), 64, allowed={"matmul_bf16_128x64"})
     splits, _row_tiles = launch.groups
     assert (splits > 1) == is_split
 

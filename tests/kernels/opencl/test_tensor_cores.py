@@ -4,21 +4,19 @@ import re
 import shutil
 import subprocess
 
-import numpy as np
 import pytest
 
 from repack.formats.layouts import LAYOUTS
 from repack.kernels.opencl import catalogue, programs, tensor_cores
 from support.containers import container_of
 from support.devices import Fault, local_device, verify_on
-from support.products import activations, assert_products, load
+from support.products import assert_products, load
 from support.requirements import require
 from support.tensor_cores import WithTensorCores
 from support.tensors import decoded
-from support.thoroughness import rarely, thorough, usually
+from support.thoroughness import thorough, usually
 
 EVERY_LAYOUT = [layout.id for layout in LAYOUTS.values() if layout.api == "opencl"]
-MANY_UNITS = {"compute_units": 132}  # so that K is split
 
 
 @pytest.mark.parametrize("layout", usually(["trans4.q2_k"], of=EVERY_LAYOUT))
@@ -26,35 +24,6 @@ def test_products_on_tensor_cores(layout, tmp_path):
     path, (tensor,) = container_of(tmp_path, layout)
     matrix = load(WithTensorCores(local_device("opencl")), path)
     assert_products(matrix, decoded(tensor), kernels=["matmul_mma"], rounds_scales=LAYOUTS[layout].rounds_scales)
-
-
-@pytest.mark.parametrize(
-    ("slots", "layout", "shape"),
-    [
-        (8, "moe.q8_0", (3, 70, 1312)),
-        rarely(8, "trans4.q4_1", (140, 1312)),
-        rarely(16, "tiled.q6_k", (140, 1280)),
-        rarely(32, "trans4.q4_0", (3, 70, 1312)),
-        rarely(64, "trans4.q2_k", (140, 1280)),
-    ],
-)
-def test_split_products_are_right_and_repeat_to_the_bit(slots, layout, shape, tmp_path):
-    path, (tensor,) = container_of(tmp_path, layout, shape)
-    fault = Fault(f"matmul_tiles_x{slots}", "runs", "if (split_runs == runs) return;")  # so that it must be split
-    matrix = load(WithTensorCores(local_device("opencl"), [fault], **MANY_UNITS), path)
-    assert_products(matrix, decoded(tensor), tokens=slots + 1, kernels=[fault.kernel])
-    x, ids = activations(3, shape[-1]), [[1], [2], [1]] if len(shape) == 3 else None
-    first, *others = (matrix.multiply(x, ids, kernel=fault.kernel) for _ in range(5))
-    assert all(np.array_equal(first, other) for other in others)
-
-
-@thorough
-def test_verify_meets_a_split_that_this_device_would_not_choose(tmp_path):
-    path, _ = container_of(tmp_path, "moe.q8_0", (3, 1312))
-    fault = Fault("matmul_tiles_x8", "split", "if (splits == 3 && i == 2) exists = false;")
-    device = WithTensorCores(local_device("opencl"), [fault], **MANY_UNITS)
-    (failure,) = verify_on(device, path, only=[fault.kernel]).tensors[0].failures
-    assert failure.kernel == "matmul_tiles_x8[moe.q8_0]" and failure.column >= 1024
 
 
 @thorough
@@ -88,9 +57,9 @@ def local_bytes(ptx):
 def test_the_ptx_compiles_and_fits_the_local_memory(layout):
     layout = LAYOUTS[layout]
     assert local_bytes(ptx_of(catalogue.MATMUL_MMA, layout)) == catalogue.MATMUL_MMA.local_bytes_for(layout)
-    for kernel in (catalogue.MATVEC, catalogue.MATVEC_X2, catalogue.MATVEC_X4, *catalogue.MATMUL_TILES):
-        assert 16 << 10 < local_bytes(ptx_of(kernel, layout)) < 48 << 10, kernel.name
+    for kernel in (catalogue.MATVEC, catalogue.MATVEC_X2, catalogue.MATVEC_X4, *catalogue.MATMUL_BF16):
+        assert 0 < local_bytes(ptx_of(kernel, layout)) < 48 << 10, kernel.name
 
 
-def test_the_ptx_of_the_quantiser_for_tiles_compiles():
-    assert "shfl.sync" in ptx_of(tensor_cores.TILE_X, None)
+def test_the_ptx_that_rounds_a_tiles_activations_compiles():
+    assert "cvt.rn.bf16x2" in ptx_of(tensor_cores.TILE_X, None)

@@ -3,13 +3,23 @@
 // What a warp's lanes have read of local memory so far may then be overwritten.
 void wait_for_warp(void) { asm volatile("bar.warp.sync 0xFFFFFFFF;" ::: "memory"); }
 
+// A barrier for whole warps with that many items between them. There are 16 barriers, and the work-group's own is 0.
+void wait_at_barrier(uint number, uint items) {
+    asm volatile("bar.sync %0, %1;" :: "r"(number), "r"(items) : "memory");
+}
+
 // A copy that goes on while the lane works.
 void copy_later(local uint4 *to, global const uint4 *from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "l"(to), "l"(from) : "memory");
 }
 
+void end_batch_of_copies(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
 // For this lane's own.
-void wait_for_copies(void) { asm volatile("cp.async.wait_all;" ::: "memory"); }
+void wait_for_copies(bool but_the_last_batch) {
+    if (but_the_last_batch) asm volatile("cp.async.wait_group 1;" ::: "memory");
+    else asm volatile("cp.async.wait_group 0;" ::: "memory");
+}
 
 // How many groups have arrived, this one included. The counter is zero again after the last of them. Once a barrier
 // has passed, this group sees what those before it wrote before a barrier of theirs.

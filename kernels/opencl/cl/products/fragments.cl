@@ -13,9 +13,3 @@ Fragment add_dots(Fragment sum, uint4 w, uint2 x, float4 w_scales, Fragment x_sc
     return sum + x_scale * scaled_dots(mma_block(w, x), w_scales.xxzz);
 #endif
 }
-
-// Writes what the lane holds of one position: rows `row` and `row + 8`.
-void store_pair(global float *results, uint M, uint row, float2 pair) {
-    if (row < M) results[row] = pair.x;
-    if (row + 8 < M) results[row + 8] = pair.y;
-}

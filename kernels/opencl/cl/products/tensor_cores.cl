@@ -1,7 +1,7 @@
 // NVIDIA's tensor cores (compute capability 8.0 and up), through inline PTX. A warp's 32 lanes call each together.
 //
-// An mma multiplies signed bytes exactly, 16 rows by 8 slots. Its result, a fragment, is spread over the warp: lane
-// 4g + t receives rows g and g + 8 of slots 2t and 2t + 1.
+// An mma multiplies 16 rows by 8 slots. Its result, a fragment, is spread over the warp: lane 4g + t receives rows g
+// and g + 8 of slots 2t and 2t + 1. The mma here multiply signed bytes exactly, and bf16.cl has another.
 #define FRAGMENT_ROWS 16
 #define FRAGMENT_SLOTS 8
 
@@ -12,6 +12,12 @@
 
 // A lane's share of a fragment: (row g, slot 2t), (row g, slot 2t + 1), and the same for row g + 8.
 typedef float4 Fragment;
+
+// Writes what the lane holds of one position: rows `row` and `row + 8`.
+void store_pair(global float *results, uint M, uint row, float2 pair) {
+    if (row < M) results[row] = pair.x;
+    if (row + 8 < M) results[row + 8] = pair.y;
+}
 
 // Four 8x16-byte matrices, as mma takes them. Lanes 8i to 8i + 7 name the rows of matrix i.
 uint4 load_matrices(local const uint4 *row) {

@@ -1,15 +1,22 @@
 // moe: q [E, K/8, M] or int8 [E, M, K], qh [E, B or K/16, M], scale [E, M, B, 2], min [E, M, B]. M is padded.
 #if Q_PLANE_ITEM_BYTES != 4
 #define BLOCKS_LIE_IN_ROWS
+#else
+#define TRANSPOSED_ROWS (ceil_div(M, 64) * 64)
+#define HAS_READ_BITS
+Bits read_bits(READ_PARAMS) {
+    const Bits bits = TRANSPOSED_BITS((Index)e * (K / 32) + RUN_BLOCKS * run + j, TRANSPOSED_ROWS, m);
+    return bits;
+}
 #endif
+
 Block read_block(READ_PARAMS) {
     const uint rows = ceil_div(M, 64) * 64, B = K / 32, b = RUN_BLOCKS * run + j;
     const Index row = (Index)e * rows + m;
     Block block;
 
 #if Q_PLANE_ITEM_BYTES == 4
-    const Bits bits = TRANSPOSED_BITS((Index)e * B + b, rows, m);
-    block.codes = linear_codes(bits);
+    block.codes = linear_codes(read_bits(PLANES, M, K, e, m, run, j));
 #elif defined(CODE_IMAGE)
     block.codes = (uint8)(READ_LOW_WORDS((row * B + b) * 8, 1), READ_LOW_WORDS((row * B + b) * 8 + 4, 1));
 #else

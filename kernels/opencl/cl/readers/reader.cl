@@ -3,7 +3,9 @@
 // A reader defines `Block read_block(READ_PARAMS)`: block 8 * run + j of row m of expert e, in a tensor of M rows
 // (before padding) and K columns. PLANE_PARAMS names the layout's planes. The block comes as two numbers, so that a
 // kernel that unrolls j reads what a run of eight blocks shares just once. A reader defines
-// BLOCKS_LIE_IN_ROWS if a block's codes lie beside those of the next block, and not of the next row.
+// BLOCKS_LIE_IN_ROWS if a block's codes lie beside those of the next block, and not of the next row. If it defines
+// HAS_READ_BITS, `Bits read_bits(READ_PARAMS)` gives the same block's codes before they are decoded.
+// TRANSPOSED_ROWS is then defined if they are TRANSPOSED_BITS of planes that high.
 #define READ_PARAMS PLANE_PARAMS, uint M, uint K, uint e, uint m, uint run, uint j
 #define RUN_BLOCKS 8
 #ifdef ON_CPU  // PoCL would leave it a call, which takes a third of a product with one token

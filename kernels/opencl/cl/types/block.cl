@@ -13,6 +13,7 @@
 //   scaled_block              a Block, from its codes and the source's scales
 // Where each weight has a code of its own, with its low bits in `q` and its high bits in `qh`:
 //   HAS_CODEBOOK              whether a code stands for an entry of CODEBOOK, sixteen signed bytes
+//   CODES_ARE_FP4             defined only if those are twice the floats of a sign, two bits of exponent and one more
 //   ZERO_CODE                 otherwise, what is taken from a code to make its signed byte
 //   READ_SOURCE_LOW(i, j), READ_SOURCE_HIGH(i, j)
 //                             the bits of block j of source block i, from planes in GGUF's order, each in its byte;

@@ -7,6 +7,7 @@
 #define SCALE_PER_HALF 0
 #define HAS_HUGE_SCALES
 #define HAS_CODEBOOK 1
+#define CODES_ARE_FP4
 #define CODEBOOK (uint4)(0x03020100u, 0x0C080604u, 0xFDFEFF00u, 0xF4F8FAFCu)
 
 // The two smallest scales are subnormal.

@@ -23,8 +23,3 @@ int8 signed_by_seven(int8 sizes, int flags) {
 
 // An entry of -1, 0 and 1, plus an eighth or less one.
 float8 shifted_entry(int index, int down) { return convert_float8(entry_of_eight(index)) + (down ? -0.125f : 0.125f); }
-
-Reference without_minimum(float16 weights) {
-    const Reference result = {weights, MAGNITUDES(weights)};
-    return result;
-}

@@ -8,5 +8,5 @@ float8 eight_values(global const uchar *block, uint k) {
 Reference reference(global const uchar *block, uint k) {
     const float d = half_of(block[49] / 16 + block[51] / 16 * 16, block[53] / 16 + block[55] / 16 * 16);
     const float scale = d * (1 + 2 * number_at(block + 48 + k / 64 * 2, k % 64 / 16 * 3, 3));
-    return without_minimum(scale * (float16)(eight_values(block, k), eight_values(block, k + 8)));
+    return of_values(scale, (float16)(eight_values(block, k), eight_values(block, k + 8)), 0.0f);
 }

@@ -7,5 +7,5 @@ float8 eight_values(global const uchar *block, uint k) {
 
 Reference reference(global const uchar *block, uint k) {
     const float scale = half_at(block) * (1 + 2 * (block[35 + k / 32 * 2] / 16 % 8));
-    return without_minimum(scale * (float16)(eight_values(block, k), eight_values(block, k + 8)));
+    return of_values(scale, (float16)(eight_values(block, k), eight_values(block, k + 8)), 0.0f);
 }

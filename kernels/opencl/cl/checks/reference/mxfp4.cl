@@ -9,6 +9,7 @@ Reference reference(global const uchar *block, uint k) {
     const int16 normal = as_int16(convert_float16(sizes)) + (e - 128) * 0x800000;
     const int16 subnormal = sizes << (21 + min(e, 1));
     const int16 bits = sizes == 0 || normal < 0x800000 ? subnormal : normal;
-    const Reference result = {as_float16(as_uint16(bits) | as_uint16(codes / 8) << 31), as_float16(bits)};
+    const float16 weights = as_float16(as_uint16(bits) | as_uint16(codes / 8) << 31);
+    const Reference result = {weights, as_float16(bits), weights};
     return result;
 }

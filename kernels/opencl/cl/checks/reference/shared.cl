@@ -6,21 +6,43 @@
 typedef struct {
     float16 weights;
     float16 sizes;  // |scale * code| + |min|, to which rounding errors are proportional
+    float16 in_bf16;  // the weights of the products in bf16
 } Reference;
 
 #ifdef ON_CPU  // PoCL would leave these as calls, fabs too, and save every register around each
 __attribute__((always_inline)) Reference reference(global const uchar *block, uint k);
 __attribute__((always_inline)) Reference with_six_bit_scales(global const uchar *block, uint k, int16 codes);
+__attribute__((always_inline)) Reference of_values(float scale, float16 values, float minimum);
 #define MAGNITUDES(values) as_float16(as_uint16(values) & 0x7FFFFFFFu)
 #else
 #define MAGNITUDES(values) fabs(values)
 #endif
 
-Reference affine(float scale, int16 codes, float minimum) {
-    const float16 scaled = scale * convert_float16(codes);
-    const Reference result = {scaled - minimum, MAGNITUDES(scaled) + MAGNITUDES((float16)(minimum))};
+#if BF16_SUMS
+// To nearest, ties to even.
+float16 rounded_to_bf16(float16 values) {
+    return as_float16((as_uint16(values) + 0x7FFFu + (as_uint16(values) >> 16 & 1u)) & 0xFFFF0000u);
+}
+
+// With a single rounding: where f32's own has made a tie, what that lost decides it.
+float16 difference_in_bf16(float16 first, float16 second) {
+    const float16 difference = first - second, taken = first - difference;
+    const float16 lost = (first - (difference + taken)) + (taken - second);
+    const int16 bits = as_int16(difference), outward = (bits ^ as_int16(lost)) < 0 ? (int16)(-1) : (int16)(1);
+    return rounded_to_bf16(as_float16(lost != 0.0f && (bits & 0xFFFF) == 0x8000 ? bits + outward : bits));
+}
+#endif
+
+Reference of_values(float scale, float16 values, float minimum) {
+    const float16 scaled = scale * values;
+    Reference result = {scaled - minimum, MAGNITUDES(scaled) + MAGNITUDES((float16)(minimum))};
+#if BF16_SUMS
+    result.in_bf16 = difference_in_bf16(rounded_to_bf16(scale) * values, rounded_to_bf16(minimum));
+#endif
     return result;
 }
+
+Reference affine(float scale, int16 codes, float minimum) { return of_values(scale, convert_float16(codes), minimum); }
 
 // From its digits and its exponent, with no f16 instruction.
 float half_of(uchar low, uchar high) {

@@ -1,0 +1,117 @@
+"""The products in bf16 and their verification, with the tensor cores emulated unless the device has them."""
+
+import numpy as np
+import pytest
+
+import repack
+from repack.formats.layouts import LAYOUTS
+from repack.kernels.opencl import catalogue
+from repack.verification import oracle
+from repack.verification.bf16 import to_bf16
+from support.containers import container_of
+from support.devices import Fault, local_device, verify_on
+from support.products import activations, load, routed_product
+from support.tensor_cores import WithTensorCores
+from support.tensors import decoded, relative_error
+from support.thoroughness import rarely, thorough, usually
+
+EVERY_LAYOUT = [layout.id for layout in LAYOUTS.values() if layout.api == "opencl"]
+MANY_UNITS = {"compute_units": 132}  # so that K is split
+SMALL = min(catalogue.MATMUL_BF16, key=lambda product: (product.items, product.tile_tokens == 1, product.tile_tokens))
+
+
+def in_bf16(path):
+    tensor = repack.open(path).tensors["t0"]
+    blocks = repack.unpack(tensor.planes, tensor.layout, tensor.shape)
+    return oracle.bf16_weights(LAYOUTS[tensor.layout], blocks.reshape(-1, blocks.shape[-1])).reshape(tensor.shape)
+
+
+def emulating(*faults):
+    return WithTensorCores(local_device("opencl"), faults, **MANY_UNITS)
+
+
+def test_rounding_goes_to_the_nearest_and_ties_to_even():
+    assert to_bf16(np.array([0, 255, 257, 259, -257.001, 511])).tolist() == [0, 255, 256, 260, -258, 512]
+
+
+def test_a_weight_is_rounded_once_after_its_scale_and_its_min():
+    """d = 1 + 3/512 rounds to 1 + 1/128. Three of that lie halfway between two bf16, and the tiny m decides."""
+    q4_1 = np.full((2, 20), 0x33, np.uint8)
+    q4_1[:, :4] = np.array([[1 + 3 / 512, 2**-24], [1 + 3 / 512, -(2**-24)]], "<f2").view(np.uint8)
+    assert oracle.bf16_weights(LAYOUTS["trans4.q4_1"], q4_1)[:, 0].tolist() == [3 + 2 / 64, 3 + 1 / 64]
+
+
+@pytest.mark.parametrize("layout", EVERY_LAYOUT)
+def test_the_weights_stay_within_their_stated_distance_of_ggufs(layout, tmp_path):
+    path, (tensor,) = container_of(tmp_path, layout)
+    stored = repack.open(path).tensors["t0"]
+    sizes = oracle.expected(LAYOUTS[layout], repack.unpack(stored.planes, layout, stored.shape)).sizes
+    errors = np.abs(in_bf16(path) - decoded(tensor))
+    assert (errors.reshape(-1) <= (2**-7 + 2**-10) * sizes.reshape(-1)).all()
+
+
+DECODED_APART = ["tiled.q6_k", "moe.q8_0", "trans4.q4_0", "trans4.q2_k", "trans4.iq4_xs", "trans4.mxfp4"]
+
+
+@pytest.mark.parametrize("layout", usually(DECODED_APART, of=EVERY_LAYOUT))
+def test_each_weight_is_exactly_as_stated(layout, tmp_path):
+    path, _ = container_of(tmp_path, layout, (8, 256))
+    assert np.array_equal(load(emulating(), path).multiply(np.eye(256), kernel=SMALL.name).T, in_bf16(path))
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape"),
+    [("trans4.q4_1", (3, 70, 1312)), rarely("trans4.q6_k", (140, 8448)), rarely("moe.q8_0", (37, 4640))],
+)
+@pytest.mark.parametrize("product", catalogue.MATMUL_BF16, ids=lambda product: product.name)
+def test_products_are_right_and_repeat_to_the_bit(product, layout, shape, tmp_path):
+    path, _ = container_of(tmp_path, layout, shape)
+    matrix, weights = load(emulating(), path), in_bf16(path)
+    x = activations(product.tile_tokens + 1, shape[-1])
+    ids = np.stack([np.full(len(x), 1), np.arange(len(x)) % 2 * 2], axis=1) if len(shape) == 3 else None
+    rounded = to_bf16(x).astype(np.float64)
+    first, second = (matrix.multiply(x, ids, kernel=product.name) for _ in range(2))
+    assert relative_error(first, rounded @ weights.T if ids is None else routed_product(weights, rounded, ids)) < 1e-5
+    assert np.array_equal(first, second)
+
+
+def failure_of(fault, tmp_path, layout="trans4.q4_0", shape=(4, 256)):
+    path, _ = container_of(tmp_path, layout, shape)
+    (failure,) = verify_on(emulating(fault), path, only=[SMALL.name]).tensors[0].failures
+    return failure
+
+
+@thorough
+def test_verify_passes_them(tmp_path):
+    path, _ = container_of(tmp_path, "moe.q4_k", (4, 256))
+    report = verify_on(emulating(), path, only=[SMALL.name])
+    assert report.ok and f"{SMALL.name}[moe.q4_k]" in report.kernels
+
+
+def test_verify_finds_one_wrong_code_although_rounding_changes_every_weight(tmp_path):
+    wrong = "if (lane_row == 0 && lane == 2 && step == 1) fetched[step][0].bits.q.y ^= 1u << 12;"
+    failure = failure_of(Fault(SMALL.name, "stage", wrong), tmp_path)
+    assert (failure.kernel, failure.column) == (f"{SMALL.name}[trans4.q4_0]", 6 * 32 + 8 + 3)
+
+
+def test_verify_finds_activations_that_are_cut_and_not_rounded(tmp_path):
+    fault = Fault(SMALL.name, "activations", "x = as_float8(as_uint8(x) & 0xFFFF0000u);")
+    assert failure_of(fault, tmp_path).kernel == f"{SMALL.name}[trans4.q4_0]"
+
+
+def test_verify_holds_the_devices_rounded_reference_against_the_host(tmp_path):
+    fault = Fault("compare_weights", "reference", "right.in_bf16 = right.weights;")
+    assert "other sums than the host" in failure_of(fault, tmp_path).message
+
+
+@thorough
+def test_verify_meets_a_split_that_this_device_would_not_choose(tmp_path):
+    fault = Fault(SMALL.name, "split", "if (splits == 2 && i == 1) exists = false;")
+    failure = failure_of(fault, tmp_path, shape=(4, 1024 * SMALL.teams))
+    assert failure.kernel == f"{SMALL.name}[trans4.q4_0]" and failure.column >= 512 * SMALL.teams
+
+
+@thorough
+def test_verify_finds_a_column_that_one_slot_loses_in_a_long_row(tmp_path):
+    fault = Fault(SMALL.name, "stage", "if (run == 7 && lane == 15) ((uint *)&feed->values[0])[2] = 0;")
+    assert failure_of(fault, tmp_path, shape=(4, 4096)).column // 256 == 7
