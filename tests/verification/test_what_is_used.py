@@ -71,12 +71,32 @@ def test_a_fault_that_only_some_calls_show(name, tmp_path):
     assert kernel_name(failure.kernel) == ("matmul_dp4a" if fault.kernel == "gather" else fault.kernel)
 
 
-def test_a_discrete_gpu_meets_a_prompt_on_the_whole_tensor(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("shape", "fault"),
+    [
+        ((300, 352), Fault("matmul_dp4a", "result", "if (tile == 9 && m == 290) sums[s] = 0;")),
+        ((2, 300, 352), Fault("matmul_dp4a", "result", "if (tile == 15 && m == 290) sums[s] = 0;")),
+    ],
+)
+def test_a_discrete_gpu_meets_a_prompt_on_the_whole_tensor(shape, fault, tmp_path, monkeypatch):
     monkeypatch.setattr("repack.verification.checks.products.is_discrete_gpu", lambda info: True)
     monkeypatch.setattr("repack.verification.checks.products._most_work_on_a_whole_tensor", lambda info: 0)
-    path, _ = container_of(tmp_path, "moe.q5_0", (300, 352))
-    (failure,) = failures(path, Fault("matmul_dp4a", "result", "if (tile == 9 && m == 290) sums[s] = 0;"))
+    (failure,) = failures(container_of(tmp_path, "moe.q5_0", shape)[0], fault)
     assert failure.row == 290
+
+
+@pytest.mark.parametrize("picks", [1, 3])
+def test_a_banks_prompt_has_a_row_for_each_token_and_for_each_pick(picks, tmp_path, monkeypatch):
+    monkeypatch.setattr("repack.verification.checks.products.is_discrete_gpu", lambda info: True)
+    library = matrix.DeviceMatrix.multiply
+
+    def wrong_for_the_prompt(self, x, ids=None, **options):
+        results = library(self, x, ids, **options)
+        return 2 * results if ids is not None and ids.size == 603 == picks * len(x) else results
+
+    monkeypatch.setattr(matrix.DeviceMatrix, "multiply", wrong_for_the_prompt)
+    path, _ = container_of(tmp_path, "moe.q5_0", BANK)
+    assert not verify_on(local_device("opencl"), path, only=["matmul_dp4a"]).ok
 
 
 def test_the_longest_launch_is_as_wide_as_any_tensor_needs(tmp_path):

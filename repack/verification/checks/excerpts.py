@@ -117,11 +117,11 @@ def _lopsided_activations(products: Products, small: Loaded) -> Checks:
 
 
 def _beside_spoiled_tokens(multiply: Multiply) -> Multiply:
-    """Every third token is all NaN or all infinity. Its own results are those of a run without."""
+    """Every third token is NaN or infinite, all over or here and there. Its own results are those of a run without."""
 
     def spoiling(x: Array) -> Array:
         spoiled = x.copy()
-        spoiled[0::6], spoiled[3::6] = np.nan, np.inf
+        spoiled[0::6], spoiled[3::12, ::37], spoiled[9::12] = np.nan, np.inf, np.inf
         results = multiply(spoiled)
         results[::3] = multiply(x)[::3]
         return results

@@ -91,7 +91,7 @@ def check_shape(products: Products) -> Checks:
         yield from _in_every_launch_shape(products)
         yield from _by_quarters(products)
         if is_discrete_gpu(whole.suite.driver.info):
-            yield _with_a_prompt(products)
+            yield from _with_a_prompt(products)
         if products.routed:
             yield from _with_several_picks(products)
 
@@ -125,13 +125,13 @@ def _by_quarters(products: Products) -> Checks:
                 yield products.check(loaded, [product], case)
 
 
-def _with_a_prompt(products: Products) -> Failure | None:
+def _with_a_prompt(products: Products) -> Checks:
     """Many tiles of positions by many of rows, as a model has them. Only the host's share of it takes any time."""
     whole = products.whole
     positions = max(1, min(_PROMPT, _MOST_NUMBERS_OF_A_PROMPT // max(whole.dims.rows, whole.dims.columns)))
     picks = _PROMPT_PICKS if products.routed else 1
-    case = next(products.cases(whole).as_a_model_picks(ceil_div(positions, picks), picks))
-    return products.check(whole, [default_of(whole.matrix, case.positions, products.routed)], case)
+    for case in products.cases(whole).as_a_model_picks(ceil_div(positions, picks), picks):
+        yield products.check(whole, [default_of(whole.matrix, case.positions, products.routed)], case)
 
 
 def _with_several_picks(products: Products) -> Checks:
