@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from repack.formats.arrays import Array
@@ -9,8 +11,17 @@ from repack.formats.arrays import Array
 SMALLEST_NORMAL = 2.0**-126
 
 
-def rounding_bound(blocks: Array | int, size: Array | float, largest_factor: Array | float, to_nearest: bool) -> Array:
-    """For a sum over `blocks` blocks of terms whose magnitudes add up to `size`.
+class Bound(NamedTuple):
+    relative: Array | float
+    underflow: Array | float
+
+    def of(self, size: Array | float) -> Array:
+        """For terms whose magnitudes add up to `size`."""
+        return np.asarray(self.relative * size + self.underflow)
+
+
+def rounding_bound(blocks: Array | int, largest_factor: Array | float, to_nearest: bool) -> Bound:
+    """For a sum over that many blocks.
 
     The kernel and the reference each add to a running sum at most twice for a block. Within a block there are at most
     32 additions, and 16 more roundings cover the products, the last sums and OpenCL's inexact division. A rounding
@@ -21,18 +32,18 @@ def rounding_bound(blocks: Array | int, size: Array | float, largest_factor: Arr
     """
     unit = 2.0**-24 if to_nearest else 2.0**-23
     underflow = blocks * 2.0**19 * SMALLEST_NORMAL * np.maximum(1.0, largest_factor)
-    return np.asarray((4 * blocks + 48) * unit * size + underflow)
+    return Bound((4 * blocks + 48) * unit, underflow)
 
 
-def bf16_bound(blocks: Array | int, size: Array | float, largest_factor: Array | float) -> Array:
+def bf16_bound(blocks: Array | int, largest_factor: Array | float) -> Bound:
     """The same for a product in bf16, against a reference that has rounded the weights and the activations as it must.
 
     Each term is then exact. Tensor cores add in any order and may round toward zero, so each of a block's 32 terms
-    costs a whole unit in the last place. That leaves room for the terms to be 1.2% larger than `size` counts them.
+    costs a whole unit in the last place. That leaves room for the terms to be 1.2% larger than they are counted.
     The kernel holds its sums 2^32 times too small, so they underflow that much sooner.
     """
-    in_tensor_cores = blocks * (66 * 2.0**-24 * size + 32 * 2.0**32 * SMALLEST_NORMAL)
-    return np.asarray(in_tensor_cores + rounding_bound(blocks, size, largest_factor, to_nearest=True))
+    in_f32 = rounding_bound(blocks, largest_factor, to_nearest=True)
+    return Bound(in_f32.relative + blocks * 66 * 2.0**-24, in_f32.underflow + blocks * 32 * 2.0**32 * SMALLEST_NORMAL)
 
 
 def wrong_weights(actual: Array, expected: Array, to_nearest: bool) -> Array:

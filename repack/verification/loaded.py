@@ -19,7 +19,7 @@ from repack.kernels.suite import Suite
 from repack.model import Tensor, pack, source_rows
 from repack.runtime import Device
 from repack.verification import oracle
-from repack.verification.bounds import bf16_bound, rounding_bound
+from repack.verification.bounds import Bound, bf16_bound, rounding_bound
 from repack.verification.cases import Case
 from repack.verification.probes import Bases, ProbeFactors
 from repack.verification.reports import Failure
@@ -117,10 +117,10 @@ class Loaded:
         in_bf16 = oracle.bf16_weights(self.layout, blocks) if self.suite.has_bf16 else None
         return bases.sums(weights.weights, weights.sizes, in_bf16)
 
-    def bound(self, arithmetic: Arithmetic, blocks: Array | int, size: Array | float, factor: Array | float) -> Array:
+    def bound(self, arithmetic: Arithmetic, blocks: Array | int, largest_factor: Array | float) -> Bound:
         if arithmetic is Arithmetic.BF16:
-            return bf16_bound(blocks, size, factor)
-        return rounding_bound(blocks, size, factor, self.to_nearest)
+            return bf16_bound(blocks, largest_factor)
+        return rounding_bound(blocks, largest_factor, self.to_nearest)
 
     def failure(
         self, check: str, kernel: Kernel, message: str, *, row: int, column: int | None, expected: float, actual: float
@@ -159,12 +159,15 @@ class Loaded:
         values = BF16_VALUES if arithmetic is Arithmetic.BF16 else VALUES
         factors = case.factors.reshape(len(case.factors), 2 * windows)
         magnitudes = np.abs(factors)
-        blocks, largest_factors = self.bases.blocks_reached(case.factors), magnitudes.max(axis=1)
+        relative, underflow = self.bound(
+            arithmetic, self.bases.blocks_reached(case.factors)[:, None], magnitudes.max(axis=1, keepdims=True)
+        )
+        magnitudes *= relative  # here, where there are far fewer numbers than results
         for experts, positions, rows in _portions(case.experts, height):
             probes = positions // case.picks
             expected = factors[probes] @ sums[values, experts, :, rows].astype(np.float64)
-            sizes = magnitudes[probes] @ sums[SIZES, experts, :, rows].astype(np.float64)
-            bounds = self.bound(arithmetic, blocks[probes, None], sizes, largest_factors[probes, None])
+            bounds = magnitudes[probes] @ sums[SIZES, experts, :, rows].astype(np.float64)
+            bounds += np.asarray(underflow)[probes]
             yield _RightResults(experts, positions, rows, expected, bounds)
 
 

@@ -50,7 +50,7 @@ class Trial:
 
         def right_result(probe: Array) -> tuple[float, float]:
             blocks = np.count_nonzero(probe.reshape(-1, BLOCK).any(axis=1))
-            bound = loaded.bound(arithmetic, int(blocks), sizes @ np.abs(probe), np.abs(probe).max())
+            bound = loaded.bound(arithmetic, int(blocks), np.abs(probe).max()).of(sizes @ np.abs(probe))
             return float(weights @ probe), float(bound)
 
         def result_if_wrong(given: Array, exact: Array) -> float | None:

@@ -145,7 +145,7 @@ class _Comparison:
         """They set the products' bounds too, so sizes that are too large would make those lenient."""
         loaded, bases = self.loaded, self.loaded.bases
         right = loaded.host_sums(bases, self.blocks[self.samples], self.expected)
-        bounds = rounding_bound(bases.window // BLOCK, right[SIZES], 1.0, loaded.to_nearest)
+        bounds = rounding_bound(bases.window // BLOCK, 1.0, loaded.to_nearest).of(right[SIZES])
         sums = loaded.sums[..., self.rows.start : self.rows.stop]
         errors = np.abs(sums[..., self.samples] - right)
         return bool((errors <= bounds).all() and np.isfinite(sums).all())
