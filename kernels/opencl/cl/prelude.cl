@@ -28,6 +28,15 @@ uint group_y(void) { return (uint)get_group_id(1) + (uint)get_global_offset(1); 
 
 uint ceil_div(uint count, uint size) { return (count + size - 1) / size; }
 
+#ifdef DOT_PTX
+// Four of the eight bytes of a and b, chosen by the low four nibbles of `choice`.
+uint choose_bytes(uint a, uint b, uint choice) {
+    uint result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(choice));
+    return result;
+}
+#endif
+
 float sum16(float16 values) {
     const float8 eight = values.lo + values.hi;
     const float4 four = eight.lo + eight.hi;

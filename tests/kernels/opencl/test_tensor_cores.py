@@ -53,7 +53,7 @@ def local_bytes(ptx):
     return sum(map(int, re.findall(r"^\s*\.shared .*\[(\d+)]", ptx, re.MULTILINE)))
 
 
-@pytest.mark.parametrize("layout", usually(["trans4.q2_k", "trans4.iq4_xs"], of=EVERY_LAYOUT))
+@pytest.mark.parametrize("layout", usually(["trans4.q2_k", "trans4.iq4_xs", "soa.iq2_s"], of=EVERY_LAYOUT))
 def test_the_ptx_compiles_and_fits_the_local_memory(layout):
     layout = LAYOUTS[layout]
     assert local_bytes(ptx_of(catalogue.MATMUL_MMA, layout)) == catalogue.MATMUL_MMA.local_bytes_for(layout)

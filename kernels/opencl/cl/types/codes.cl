@@ -20,15 +20,7 @@ uint8 signed_codes(uint8 low, uint8 high) {
 #endif
 }
 
-#ifdef DOT_PTX
-// Four of the eight bytes of a and b, chosen by the low four nibbles of `choice`.
-uint choose_bytes(uint a, uint b, uint choice) {
-    uint result;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(choice));
-    return result;
-}
-
-#if HAS_CODEBOOK
+#if HAS_CODEBOOK && defined(DOT_PTX)
 // Four entries: each is in one half of the codebook, at one of its eight places.
 uint look_up_four(uint halves, uint places) {
     const uint4 table = CODEBOOK;
@@ -39,7 +31,6 @@ uint2 look_up_nibbles(uint nibbles) {
     const uint halves = (nibbles >> 1 & 0x44444444u) | 0x32103210u, places = nibbles & 0x77777777u;
     return (uint2)(look_up_four(halves, places), look_up_four(halves >> 16, places >> 16));
 }
-#endif
 #endif
 
 // 32 linear nibbles, each moved to a byte of its own.
