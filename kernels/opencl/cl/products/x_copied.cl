@@ -1,6 +1,10 @@
 // Feeds a wide tile with what `tile_x` has rounded. Each team copies it into a ring of STAGES in local memory, so that
 // the later stages are on their way while one is multiplied.
-#define STAGED_EIGHTS (TILE_SLOTS > 64 ? BLOCK_EIGHTS / 2 : BLOCK_EIGHTS)  // of each block of a step
+#if TILE_SLOTS > 64
+#define STAGED_EIGHTS (BLOCK_EIGHTS / 2)  // of each block of a step
+#else
+#define STAGED_EIGHTS BLOCK_EIGHTS
+#endif
 #define EIGHT_STRIDE (STEP_BLOCKS * TILE_SLOTS)
 #define STAGE_SIZE (STAGED_EIGHTS * EIGHT_STRIDE)
 #define STAGES_IN_RUN (2 * BLOCK_EIGHTS / STAGED_EIGHTS)
