@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from repack.kernels.opencl.costs import Rates
 from repack.kernels.opencl.products import TILE_SLOTS, FloatTiles, IntegerTiles, MatVec
-from repack.kernels.opencl.tensor_cores import Bf16Tiles
+from repack.kernels.opencl.tensor_cores import WARP, Bf16Tiles
 from repack.kernels.spec import PLANES, RESULTS, Arithmetic, Utilities, numbers, reads, utilities, writes
 
 _TILE_ARGUMENTS = reads(PLANES, "x_codes", "x_scales", "slots", "experts", "count") | RESULTS | numbers("N", "routed")
@@ -80,7 +80,7 @@ MATMUL_MMA = IntegerTiles(
 
 
 def bf16_tiles(
-    slots: int, rows: int, team_warps: int, teams: int, rounds_x: bool, stages: int, registers: int
+    rows: int, slots: int, team_warps: int, teams: int, rounds_x: bool, stages: int, registers: int
 ) -> Bf16Tiles:
     return Bf16Tiles(
         name=f"matmul_bf16_{rows}x{slots}",
@@ -96,7 +96,7 @@ def bf16_tiles(
             | RESULTS
             | numbers("N", "picks", "routed", "first_expert", "E", "log2_splits", "split_runs")
         ),
-        items=32 * team_warps * teams,
+        items=WARP * team_warps * teams,
         tile_tokens=slots,
         group_rows=rows,
         teams=teams,
@@ -108,13 +108,11 @@ def bf16_tiles(
 
 
 MATMUL_BF16 = (
-    bf16_tiles(1, 64, 2, 4, True, 2, 128),
-    bf16_tiles(4, 16, 1, 16, True, 1, 128),
-    bf16_tiles(8, 64, 2, 8, True, 2, 128),
-    bf16_tiles(16, 128, 4, 1, True, 2, 255),
-    bf16_tiles(32, 128, 4, 2, False, 2, 255),
-    bf16_tiles(64, 128, 4, 1, False, 2, 255),
-    bf16_tiles(128, 128, 4, 1, False, 2, 255),
+    bf16_tiles(16, 4, team_warps=1, teams=16, rounds_x=True, stages=1, registers=128),
+    bf16_tiles(128, 8, team_warps=4, teams=2, rounds_x=True, stages=2, registers=128),
+    bf16_tiles(128, 16, team_warps=4, teams=2, rounds_x=True, stages=2, registers=128),
+    bf16_tiles(128, 64, team_warps=4, teams=1, rounds_x=False, stages=2, registers=255),
+    bf16_tiles(128, 128, team_warps=4, teams=1, rounds_x=False, stages=2, registers=255),
 )
 
 _F32_TOKENS = 16

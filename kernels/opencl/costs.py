@@ -6,6 +6,7 @@ All that the rule takes from a device is its number of compute units.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from repack.kernels.spec import ceil_div
@@ -39,42 +40,65 @@ class TileWork(NamedTuple):
 
     groups: float
     groups_at_once: int  # in a compute unit
-    rows: int  # of a group, as are the others
+    rows: int  # of a group, as are all but the last two
     slots: int
     filled_slots: float
+    teams: int
+    team_warps: int
     rounds_x: bool
     runs: int
-    turns: int  # the runs of its busiest team
     splits: int
-    weight_bytes: float  # of the whole launch
+    weight_bytes: float
+    is_routed: bool
 
 
-BF16 = {
-    "decode": 18.0,
-    "mult": 3.0,
-    "rnd": 20.0,
-    "copy": 4.0,
-    "byte": 0.045,
-    "start": 1500.0,
-    "turn": 900.0,
-    "add": 2500.0,
-    "addr": 0.05,
-    "prep": 3000.0,
-    "route": 4000.0,
-    "p": 2.0,
-    "rest": 0.5,
-}
+class TileRates(NamedTuple):
+    """What a compute unit takes for the parts of a product in bf16."""
+
+    decoding: float  # a run of 16 rows
+    multiplying: float  # those by one slot
+    rounding: float  # a run of one slot's activations
+    copying: float  # the same, once `tile_x` has rounded them
+    storing: float  # one sum of one team
+    reading: float  # a byte of the weights
+    starting: float  # a group
+    turn: float  # a team's wait for a run's weights
+    lone_warp: float  # how much longer work takes a single warp
+    splitting: float  # the wait for the other groups' sums
+    adding: float  # one of those
+    tiling: float  # the launch of `tile_x`
+    routing: float  # that of `route`
 
 
-def of_tiles(units: int, work: TileWork) -> float:
-    c = BF16
-    in_unit = ceil_div(round(work.groups), units)
-    feeding = work.filled_slots * c["rnd"] if work.rounds_x else work.slots * c["copy"]
-    issuing = in_unit * work.runs * (work.rows / 16 * (c["decode"] * 4 + max(8, work.slots) * c["mult"]) + feeding)
-    reading = work.weight_bytes * c["byte"] / units
-    waiting = ceil_div(in_unit, work.groups_at_once) * (c["start"] + work.turns * c["turn"])
-    adding = c["add"] + work.splits * work.rows * work.slots * c["addr"] * in_unit if work.splits > 1 else 0.0
-    return LAUNCH + float((issuing ** c["p"] + reading ** c["p"] + waiting ** c["p"]) ** (1 / c["p"])) + adding
+TILE_RATES = TileRates(
+    decoding=32.0,
+    multiplying=2.3,
+    rounding=5.4,
+    copying=0.18,
+    storing=0.3,
+    reading=0.032,
+    starting=2300.0,
+    turn=1400.0,
+    lone_warp=2.5,
+    splitting=1700.0,
+    adding=0.0094,
+    tiling=5100.0,
+    routing=6300.0,
+)
+
+
+def of_tiles(units: int, work: TileWork, rates: TileRates = TILE_RATES) -> float:
+    """Computing, reading and waiting overlap, but not perfectly, so their times add like the sides of a box."""
+    in_unit, sums = ceil_div(round(work.groups), units), work.rows * work.slots
+    feeding = work.filled_slots * rates.rounding if work.rounds_x else work.slots * rates.copying
+    run = work.rows / 16 * (rates.decoding + max(8, work.slots) * rates.multiplying) + feeding
+    computing = in_unit * (work.runs * run + work.teams * sums * rates.storing)
+    reading = work.weight_bytes / units * rates.reading
+    turn = rates.turn + run / work.team_warps * rates.lone_warp
+    waiting = ceil_div(in_unit, work.groups_at_once) * (rates.starting + ceil_div(work.runs, work.teams) * turn)
+    before = rates.tiling * (not work.rounds_x) + rates.routing * work.is_routed
+    after = rates.splitting + in_unit * work.splits * sums * rates.adding if work.splits > 1 else 0.0
+    return before + LAUNCH + math.hypot(computing, reading, waiting) + after
 
 
 def expected_tiles(positions: int, experts: int, tile_slots: int) -> float:

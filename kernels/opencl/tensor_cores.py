@@ -28,6 +28,7 @@ from repack.kernels.spec import (
 )
 from repack.kernels.suite import Suite
 
+WARP = 32
 _FRAGMENT_SLOTS = 8
 _REGISTERS_IN_UNIT = 1 << 16
 _SPLITS = (1, 2, 4, 8, 16)
@@ -62,24 +63,23 @@ class Bf16Tiles(Product):
         runs = ceil_div(columns, RUN_COLUMNS)
         return [splits for splits in _SPLITS if splits == 1 or splits * self.teams < runs + self.teams]
 
-    def cost_of_splitting(self, units: int, layout: Layout, dims: Dims, positions: int, splits: int) -> float:
+    def work(self, layout: Layout, dims: Dims, positions: int, splits: int) -> costs.TileWork:
         tiles = costs.expected_tiles(positions, dims.experts, self.tile_tokens) if self.is_batched else positions
-        runs = ceil_div(dims.columns, splits * RUN_COLUMNS)
         picked = dims._replace(experts=min(dims.experts, positions))
-        work = costs.TileWork(
+        return costs.TileWork(
             groups=tiles * ceil_div(dims.rows, self.group_rows) * splits,
             groups_at_once=_REGISTERS_IN_UNIT // (self.items * (self.most_registers or 255)),
             rows=self.group_rows,
             slots=self.tile_tokens,
             filled_slots=positions / tiles,
+            teams=self.teams,
+            team_warps=self.items // self.teams // WARP,
             rounds_x=self.rounds_x,
-            runs=runs,
-            turns=ceil_div(runs, self.teams),
+            runs=ceil_div(dims.columns, splits * RUN_COLUMNS),
             splits=splits,
             weight_bytes=sum(layout.plane_bytes(plane, picked) for plane in layout.kernel_planes),
+            is_routed=dims.experts > 1 and self.is_batched,
         )
-        before = costs.BF16["prep"] * (not self.rounds_x) + costs.BF16["route"] * (dims.experts > 1 and self.is_batched)
-        return before + costs.of_tiles(units, work)
 
     def cost(self, suite: Suite, part: Part, positions: int, routed: bool) -> float:
         return _cheapest_split(self, suite.compute_units, part.layout, part.dims, positions)[0]
@@ -149,4 +149,4 @@ class Bf16Tiles(Product):
 def _cheapest_split(product: Bf16Tiles, units: int, layout: Layout, dims: Dims, positions: int) -> tuple[float, int]:
     """Its cost, and the number of splits."""
     options = product.possible_splits(dims.columns)
-    return min((product.cost_of_splitting(units, layout, dims, positions, splits), splits) for splits in options)
+    return min((costs.of_tiles(units, product.work(layout, dims, positions, splits)), splits) for splits in options)
