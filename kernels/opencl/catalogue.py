@@ -94,7 +94,7 @@ def bf16_tiles(
             reads(PLANES, "x", "slots", "experts", "count")
             | writes("partial_sums", "arrivals")
             | RESULTS
-            | numbers("N", "picks", "routed", "first_expert", "E", "log2_splits", "split_runs")
+            | numbers("N", "picks", "routed", "log2_splits", "split_runs")
         ),
         items=WARP * team_warps * teams,
         tile_tokens=slots,

@@ -13,7 +13,6 @@ from repack.kernels.device import Buffer, DeviceInfo
 from repack.kernels.opencl import costs
 from repack.kernels.opencl.products import RUN_COLUMNS, route, routing_arguments
 from repack.kernels.spec import (
-    Argument,
     Arithmetic,
     Grid,
     Job,
@@ -64,7 +63,7 @@ class Bf16Tiles(Product):
         return [splits for splits in _SPLITS if splits == 1 or splits * self.teams < runs + self.teams]
 
     def work(self, layout: Layout, dims: Dims, positions: int, splits: int) -> costs.TileWork:
-        tiles = costs.expected_tiles(positions, dims.experts, self.tile_tokens) if self.is_batched else positions
+        tiles = costs.expected_tiles(positions, dims.experts, self.tile_tokens)
         picked = dims._replace(experts=min(dims.experts, positions))
         return costs.TileWork(
             groups=tiles * ceil_div(dims.rows, self.group_rows) * splits,
@@ -78,7 +77,7 @@ class Bf16Tiles(Product):
             runs=ceil_div(dims.columns, splits * RUN_COLUMNS),
             splits=splits,
             weight_bytes=sum(layout.plane_bytes(plane, picked) for plane in layout.kernel_planes),
-            is_routed=dims.experts > 1 and self.is_batched,
+            is_routed=dims.experts > 1,
         )
 
     def cost(self, suite: Suite, part: Part, positions: int, routed: bool) -> float:
@@ -117,12 +116,7 @@ class Bf16Tiles(Product):
 
     def enqueue(self, suite: Suite, parts: Sequence[Part], job: Job) -> None:
         for part in parts:
-            routing = None
-            if job.ids and self.is_batched:
-                routing = route(suite, part, job.ids, job.positions, self.tile_tokens)
-            experts: dict[str, Argument] = routing_arguments(routing)
-            if job.ids and not routing:
-                experts.update(slots=job.ids, routed=1)
+            routing = route(suite, part, job.ids, job.positions, self.tile_tokens) if job.ids else None
             tiles = routing.most_tiles if routing else ceil_div(job.positions, self.tile_tokens)
             row_tiles = ceil_div(part.dims.rows, self.group_rows)
             splits = self._splits(suite, part, job.positions, tiles * row_tiles)
@@ -132,14 +126,12 @@ class Bf16Tiles(Product):
                 part.layout,
                 Grid(tiles * splits, row_tiles),
                 **job.arguments(part),
-                **experts,
+                **routing_arguments(routing),
                 x=job.x if self.rounds_x else self._tiled_x(suite, part, job, tiles, routing),
                 partial_sums=suite.results("partial sums", partial_sums) if splits > 1 else None,
                 arrivals=suite.counters(self.label(part.layout), _MOST_SPLIT_TILES),
                 N=job.positions,
                 picks=job.picks,
-                first_expert=part.region.experts.start,
-                E=part.dims.experts,
                 log2_splits=splits.bit_length() - 1,
                 split_runs=ceil_div(part.dims.columns, splits * RUN_COLUMNS),
             )

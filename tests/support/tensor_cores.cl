@@ -91,7 +91,7 @@ void copy_later(local uint4 *to, global const uint4 *from) { *to = *from; }
 
 void end_batch_of_copies(void) {}
 
-void wait_for_copies(bool but_the_last_batch) {}
+void wait_for_copies(void) {}
 
 uint count_arrival(global uint *counter, uint groups) {
     const uint arrived = atomic_inc(counter) + 1;

@@ -17,7 +17,7 @@ from support.thoroughness import rarely, thorough, usually
 
 EVERY_LAYOUT = [layout.id for layout in LAYOUTS.values() if layout.api == "opencl"]
 MANY_UNITS = {"compute_units": 132}  # so that K is split
-SMALL = min(catalogue.MATMUL_BF16, key=lambda product: (product.items, product.tile_tokens == 1, product.tile_tokens))
+SMALL = catalogue.MATMUL_BF16[1]  # the quickest to emulate of those that round their own activations
 
 
 def in_bf16(path):

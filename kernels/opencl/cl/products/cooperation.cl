@@ -16,10 +16,7 @@ void copy_later(local uint4 *to, global const uint4 *from) {
 void end_batch_of_copies(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // For this lane's own.
-void wait_for_copies(bool but_the_last_batch) {
-    if (but_the_last_batch) asm volatile("cp.async.wait_group 1;" ::: "memory");
-    else asm volatile("cp.async.wait_group 0;" ::: "memory");
-}
+void wait_for_copies(void) { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 // How many groups have arrived, this one included. The counter is zero again after the last of them. Once a barrier
 // has passed, this group sees what those before it wrote before a barrier of theirs.

@@ -2,7 +2,7 @@
 // over `split_runs` runs of K. Groups: (tiles * splits, ceil(M / GROUP_ROWS)), with no global offset.
 //
 // A lane decodes whole blocks straight into an mma's operands, so no weight passes through local memory.
-// Routed, slots, experts and count are `route`'s. With a single slot, `slots` holds the positions' ids instead.
+// If `routed`, then slots, experts and count are `route`'s.
 #define STAGES_IN_STEP (BLOCK_EIGHTS / STAGED_EIGHTS)
 #define ALL_STAGES (TEAMS * STAGES * STAGE_SIZE)
 #define OTHER_TEAMS_SUMS ((TEAMS - 1) * TEAM_ITEMS * FRAGMENTS)
@@ -55,18 +55,13 @@ void store_sums(const Sums *sums, Tile tile, global float *y, uint y_stride, uin
 kernel void matmul_bf16(PLANE_PARAMS, global const XType *restrict x, global const uint *restrict slots,
                         global const ushort *restrict experts, global const int *restrict count,
                         global Fragment *partial_sums, global uint *arrivals, global float *restrict y, uint M, uint K,
-                        uint y_stride, uint y_first, uint N, uint picks, uint routed, uint first_expert, uint E,
-                        uint log2_splits, uint split_runs) {
+                        uint y_stride, uint y_first, uint N, uint picks, uint routed, uint log2_splits,
+                        uint split_runs) {
     local uint4 memory[ALL_STAGES > OTHER_TEAMS_SUMS ? ALL_STAGES : OTHER_TEAMS_SUMS];
     const uint splits = 1u << log2_splits, split = (uint)get_group_id(0) & (splits - 1);  // a division would take long
     const Tile tile = {slots, (uint)get_group_id(0) >> log2_splits, N, routed};
-#if TILE_SLOTS == 1
-    const uint e = routed ? slots[tile.index] - first_expert : 0;
-    if (e >= E) return;
-#else
     if (routed && tile.index >= *count) return;
     const uint e = routed ? experts[tile.index] : 0;
-#endif
     const uint warp_row = get_group_id(1) * GROUP_ROWS + place_in_team() / WARP * WARP_ROWS;
     const uint lane_row = warp_row + FIRST_ROW_OF_QUAD(get_local_id(0) % WARP / 4);
     Runs runs = {split * split_runs + my_team(), min(ceil_div(K / 32, RUN_BLOCKS), (split + 1) * split_runs)};  // @runs

@@ -39,7 +39,7 @@ typedef struct {
     uint first, end;
 } Runs;
 
-// Which position each slot of a work-group's tile holds. A tile of one slot is its position, and needs no routing.
+// Which position each slot of a work-group's tile holds.
 typedef struct {
     global const uint *slots;
     uint index, N, routed;
@@ -48,5 +48,5 @@ typedef struct {
 uint position_in(Tile tile, uint slot) {
     const uint among_all = tile.index * TILE_SLOTS + slot;
     const uint in_order = slot < TILE_SLOTS && among_all < tile.N ? among_all : EMPTY_SLOT;
-    return TILE_SLOTS > 1 && tile.routed && slot < TILE_SLOTS ? tile.slots[among_all] : in_order;
+    return tile.routed && slot < TILE_SLOTS ? tile.slots[among_all] : in_order;
 }

@@ -1,5 +1,5 @@
-// Feeds a wide tile with what `tile_x` has rounded. Each team copies it into a ring of STAGES in local memory, so that
-// the later stages are on their way while one is multiplied.
+// Feeds a wide tile with what `tile_x` has rounded. Each team copies it into two stages in local memory by turns, so
+// that one is on its way while the other is multiplied.
 #if TILE_SLOTS > 64
 #define STAGED_EIGHTS (BLOCK_EIGHTS / 2)  // of each block of a step
 #else
@@ -9,7 +9,7 @@
 #define STAGE_SIZE (STAGED_EIGHTS * EIGHT_STRIDE)
 #define STAGES_IN_RUN (2 * BLOCK_EIGHTS / STAGED_EIGHTS)
 
-#if STAGES < 2 || STAGE_SIZE % TEAM_ITEMS
+#if STAGES != 2 || STAGE_SIZE % TEAM_ITEMS
 #error "one stage is copied while another is multiplied, and a team's items have equal shares of it"
 #endif
 
@@ -17,7 +17,7 @@ typedef Eight XType;
 
 typedef struct {
     global const Eight *x;  // this item's first, in its tile
-    uint next;              // place in the ring
+    uint next;              // of the two stages
 } Feed;
 
 // `stage` counts from the start of `run`, on into the team's later runs.
@@ -32,14 +32,14 @@ void request_stage(const Feed *feed, local Eight *to, Runs runs, uint run, uint 
 void start_feed(Feed *feed, local Eight *stages, global const XType *x, Tile tile, uint K, uint picks, Runs runs) {
     feed->x = x + ((Index)tile.index * ceil_div(K / 32, RUN_BLOCKS) * STAGES_IN_RUN * STAGE_SIZE + place_in_team());
     feed->next = 0;
-    UNROLL for (uint i = 0; i < STAGES - 1; i++) request_stage(feed, stages + i * STAGE_SIZE, runs, runs.first, i);
+    request_stage(feed, stages, runs, runs.first, 0);
 }
 
 local const Eight *next_stage(Feed *feed, local Eight *stages, Runs runs, uint run, uint stage) {
-    const uint now = feed->next, spent = now == 0 ? STAGES - 1 : now - 1;
-    feed->next = now == STAGES - 1 ? 0 : now + 1;
-    wait_for_copies(STAGES > 2);
+    const uint now = feed->next, spent = 1 - now;
+    feed->next = spent;
+    wait_for_copies();
     wait_for_team();
-    request_stage(feed, stages + spent * STAGE_SIZE, runs, run, stage + STAGES - 1);
+    request_stage(feed, stages + spent * STAGE_SIZE, runs, run, stage + 1);
     return stages + now * STAGE_SIZE;
 }
