@@ -52,7 +52,13 @@ def last_launch(limits, shape, tokens, allowed=None):
     ("limits", "shape", "tokens", "kernel"),
     [
         (LARGE, (1, 14336, 4096), 1, "matvec"),
+        (LARGE, (1, 1024, 4096), 4, "matmul_bf16_16x4"),
+        (LARGE, (1, 14336, 4096), 8, "matmul_bf16_128x8"),
+        (LARGE, (1, 14336, 4096), 16, "matmul_bf16_128x16"),
+        (LARGE, (1, 14336, 4096), 64, "matmul_bf16_128x64"),
         (LARGE, (1, 151936, 4096), 512, "matmul_bf16_128x128"),
+        (LARGE, (128, 768, 2048), 1, "matvec"),
+        (LARGE, (128, 768, 2048), 64, "matmul_bf16_128x8"),
         (PHONE, (1, 4096, 4096), 1, "matvec"),
         (PHONE, (1, 4096, 4096), 2, "matvec_x2"),
         (PHONE, (1, 1024, 4096), 8, "matvec_x8"),
