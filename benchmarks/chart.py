@@ -1,50 +1,47 @@
-"""Draws the chart of docs/performance.md. Needs matplotlib.
+"""Draws the chart of docs/performance.md from that page's first table. Needs matplotlib.
 
-python benchmarks/chart.py RESULTS.json docs/kernel-times.svg     with the JSON of benchmarks/ggml_cuda.py
+python benchmarks/chart.py
 """
 
 from __future__ import annotations
 
-import json
-import statistics
-import sys
+import re
 from pathlib import Path
-from typing import Any
 
 import matplotlib.pyplot as plt
 
-SHAPE_SPACING = 0.13  # of the distance between two numbers of tokens
-TICKS = (0.25, 0.5, 0.75, 1, 1.5, 2)
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+TICKS = (0.33, 0.5, 0.75, 1, 1.5)
 
 
-def ratio(timing: dict[str, Any]) -> float:
-    return timing["seconds"] / timing["runtime_seconds"]
+def first_table(page: str) -> dict[str, list[float]]:
+    """Its rows by their first cell, the heading among them."""
+    heading, _rule, *rows = re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE)[0].replace("*", "").splitlines()
+    cells = (line.strip("|").split("|") for line in (heading, *rows))
+    return {name.strip(): list(map(float, numbers)) for name, *numbers in cells}
 
 
-def main(results: str, output: str) -> None:
-    run = json.loads(Path(results).read_text())
-    timings = run["fitted"]
-    tokens = sorted({timing["tokens"] for timing in timings})
-    shapes = list(dict.fromkeys(tuple(timing["shape"]) for timing in timings))
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(figsize=(8, 4.8), layout="constrained")
-    for index, shape in enumerate(shapes):
-        some = [timing for timing in timings if tuple(timing["shape"]) == shape]
-        shift = SHAPE_SPACING * (index - (len(shapes) - 1) / 2)
-        places = [tokens.index(timing["tokens"]) + shift for timing in some]
-        label = " × ".join(str(size) for size in shape if size > 1)
-        axes.plot(places, list(map(ratio, some)), "o", markersize=4, alpha=0.8, label=label)
-    means = [statistics.geometric_mean(ratio(t) for t in timings if t["tokens"] == count) for count in tokens]
-    axes.plot(means, "k_", markersize=50, markeredgewidth=2)
-    axes.axhline(1, color="grey", linewidth=1)
-    axes.set(yscale="log", xlabel="tokens", ylabel="repack's time over ggml-cuda's; below 1 is faster")
-    axes.set_title(f"{run['device']}: a dot for each type, and a bar for the geometric mean")
-    axes.set_xticks(range(len(tokens)), map(str, tokens))
-    axes.set_yticks(TICKS, map(str, TICKS))
-    axes.minorticks_off()
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(output, metadata={"Date": None})
+def main() -> None:
+    rows = first_table((DOCS / "performance.md").read_text("utf-8"))
+    tokens, mean, worst = rows.pop("N"), rows.pop("all"), rows.pop("the worst case")
+    shapes = [name for name in rows if "×" in name]
+    types = [name for name in rows if " " not in name]
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "repack"})
+    figure, panels = plt.subplots(ncols=2, sharey=True, figsize=(10, 5.4), layout="constrained")
+    for axes, title, names in zip(panels, ("by shape", "by type"), (shapes, types), strict=True):
+        for name in names:
+            axes.plot(rows[name], "o-", markersize=3, linewidth=1, label=name)
+        axes.plot(mean, "k-", linewidth=3, label="all")
+        axes.plot(worst, "k:", label="the worst case")
+        axes.axhline(1, color="grey", linewidth=1)
+        axes.set(yscale="log", xlabel="tokens", title=f"Geometric means {title}")
+        axes.set_xticks(range(len(tokens)), [f"{count:g}" for count in tokens])
+        axes.set_yticks(TICKS, map(str, TICKS))
+        axes.minorticks_off()
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=3, frameon=False, fontsize="small")
+    panels[0].set_ylabel("repack's time over ggml-cuda's; below 1 is faster")
+    figure.savefig(DOCS / "kernel-times.svg", metadata={"Date": None})
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
