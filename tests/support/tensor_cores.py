@@ -1,45 +1,8 @@
-"""Tensor cores for a device that has none, so that all of their kernels but the PTX instructions can run."""
+"""A device with tensor cores, which are emulated unless it has its own."""
 
-import dataclasses
-import re
-from pathlib import Path
+from emulation import emulated
 
 from support.devices import Borrowed
-
-_FUNCTION = re.compile(r"^[a-zA-Z][\w ]* \*?([a-z]\w*)\((?:[^{;]*\{[^\n]*}\n|.*?^}\n)", re.MULTILINE | re.DOTALL)
-_PLAIN = Path(__file__).with_suffix(".cl").read_text("utf-8")
-_SHARED, _, _STAND_INS = _PLAIN.partition("// The stand-ins.\n")
-
-# Here all of a work-group's lanes wait for each other, so a team that has no run left repeats one, and drops its sums.
-_TURNS_OF_A_TEAM = re.compile(r"#pragma unroll 1\s+for \(uint run = runs.first;.*\s+(add_run\(.*\);)")
-_SAME_TURNS_FOR_ALL = r"""uint first_of_turn = split * split_runs;
-    do {
-        const Sums before = sums;
-        const uint run = min(first_of_turn + my_team(), runs.end - 1);
-        \1
-        if (first_of_turn + my_team() >= runs.end) sums = before;
-        first_of_turn += TEAMS;
-    } while (first_of_turn < runs.end);"""
-
-
-def _handing_on_lanes(source, entry):
-    """OpenCL C 1.2 declares local memory only in a kernel, so every function on the way is handed `lanes`."""
-    takers = ["exchange"]
-    for function in _FUNCTION.finditer(source):
-        if function[1] not in (entry, *takers) and re.search(rf"\b({'|'.join(takers)})\(", function[0]):
-            takers.append(function[1])
-    for name in takers:
-        source = re.sub(rf"\b{name}\(", f"{name}(lanes, ", source)
-        source = re.sub(rf"^(\w[\w ]* \*?{name}\()", r"\1local uint8 *", source, flags=re.MULTILINE)
-    return re.sub(rf"\bvoid {entry}\([^{{]*{{", r"\g<0> local uint8 lanes[ITEMS];", source)
-
-
-def emulated(program):
-    stand_ins = {function[1]: function[0] for function in _FUNCTION.finditer(_STAND_INS)}
-    source = _FUNCTION.sub(lambda function: stand_ins.get(function[1], function[0]), program.source)
-    source = _TURNS_OF_A_TEAM.sub(_SAME_TURNS_FOR_ALL, source)
-    source = source.replace("uint ceil_div(", _SHARED + "uint ceil_div(", 1)
-    return dataclasses.replace(program, source=_handing_on_lanes(source, program.entry))
 
 
 class WithTensorCores(Borrowed):
@@ -48,6 +11,4 @@ class WithTensorCores(Borrowed):
         super().__init__(device, faults, features=tuple({*device.info.features, "mma"}), **limits)
 
     def compile(self, program):
-        if "mma.sync" in program.source and not self._has_its_own:
-            program = emulated(program)
-        return super().compile(program)
+        return super().compile(program if self._has_its_own else emulated(program))

@@ -51,6 +51,8 @@ def test_mutants_follow_the_seed_and_each_changes_its_program():
     for mutant in drawn:
         mutated = mutant.applied_to(program.source)
         assert mutant.after in mutated and program.source not in mutated
+    in_one_file = mutants.draw("moe.q4_k", [program], seed=1, count=10, globs=["*/dot.cl"])
+    assert {mutant.file for mutant in in_one_file} == {"kernels/opencl/cl/products/dot.cl"}
 
 
 @pytest.mark.parametrize("product", catalogue.MATMUL_BF16, ids=lambda product: product.name)

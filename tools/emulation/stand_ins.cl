@@ -1,5 +1,5 @@
 // What the kernels' PTX instructions do, in plain code. The lanes of a warp hand each other their operands through
-// `lanes`, local memory with an entry for each work-item, which tensor_cores.py passes to all that need it.
+// `lanes`, local memory with an entry for each work-item, which `emulated` passes to all that need it.
 
 // Where this work-item's warp has put the operands of all its lanes.
 local const uint8 *exchange(uint8 operands) {

@@ -31,8 +31,10 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--api", choices=["opencl", "vulkan"], help="by default both")
     run.add_argument("--layouts", nargs="+", default=["*"], metavar="GLOB", help="such as 'moe.*'")
     run.add_argument("--kernels", nargs="+", default=["*"], metavar="GLOB", help="such as 'matvec*'")
+    run.add_argument("--files", nargs="+", default=["*"], metavar="GLOB", help="of sources, such as '*/readers/*'")
     run.add_argument("--device", help="an index or a part of a name, as for `repack verify`")
     run.add_argument("--as-gpu", action="store_true", help="give a CPU driver the code and the launches of a GPU")
+    run.add_argument("--emulate-tensor-cores", action="store_true", help="so that any OpenCL device runs their kernels")
     run.add_argument("--verify", choices=["full", "quick", "checksums-only"], default="full")
     run.add_argument("--verify-all", action="store_true", help="also verify the mutants that pass the workload")
 
@@ -63,11 +65,12 @@ def main() -> int:
         if not layouts:
             parser.error("no layout matches --api and --layouts")
         campaign.run(
-            results.Setup(options.seed, options.device, options.as_gpu, options.verify),
+            results.Setup(options.seed, options.device, options.as_gpu, options.emulate_tensor_cores, options.verify),
             layouts,
             options.count,
             record,
             kernels=options.kernels,
+            files=options.files,
             done=list(known.values()),
             seconds=options.seconds,
             jobs=options.jobs,

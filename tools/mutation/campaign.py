@@ -47,6 +47,7 @@ def run(
     record: Record,
     *,
     kernels: Sequence[str] = ("*",),
+    files: Sequence[str] = ("*",),
     done: Collection[Result] = (),
     seconds: float = math.inf,
     jobs: int = 1,
@@ -68,7 +69,8 @@ def run(
             return
         with _judge(setup, layout, caches) as judge:
             labels = {label for glob in kernels for label in fnmatch.filter(judge.programs, glob)}
-            for mutant in mutants.draw(layout, [judge.programs[label] for label in labels], setup.seed, shares[layout]):
+            programs = [judge.programs[label] for label in labels]
+            for mutant in mutants.draw(layout, programs, setup.seed, shares[layout], files):
                 if setup.id_of(mutant) in done_ids:
                     continue
                 result = judge.judge(mutant, verify_all)

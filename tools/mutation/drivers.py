@@ -9,10 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from emulation import emulated
 
 from mutation.mutants import Mutant
+from mutation.results import Setup
 from repack.formats.arrays import Array
 from repack.kernels.device import Buffer, CompiledKernel, Driver, Program
+
+_UNITS_THAT_SPLIT_K = 132  # an H100's
 
 
 class Alarm:
@@ -45,10 +49,14 @@ class Miscompiling:
         compiled: dict[Program, CompiledKernel],
         alarm: Alarm,
         mutant: Mutant | None,
-        as_gpu: bool,
+        setup: Setup,
     ) -> None:
         self._driver, self._compiled, self._alarm, self._mutant = driver, compiled, alarm, mutant
-        self.info = dataclasses.replace(driver.info, type="gpu") if as_gpu else driver.info
+        self._emulates = setup.emulates_tensor_cores
+        self.info = dataclasses.replace(driver.info, type="gpu") if setup.as_gpu else driver.info
+        if self._emulates:
+            features = (*self.info.features, "mma")
+            self.info = dataclasses.replace(self.info, features=features, compute_units=_UNITS_THAT_SPLIT_K)
         self.clears_memory = False
         self.programs: dict[str, Program] = {}  # as they were asked for, by label
         self.launched: set[str] = set()
@@ -62,7 +70,7 @@ class Miscompiling:
         if self._mutant and self._mutant.kernel == program.label:
             program = dataclasses.replace(program, source=self._mutant.applied_to(program.source))
         if program not in self._compiled:
-            self._compiled[program] = self._driver.compile(program)
+            self._compiled[program] = self._driver.compile(emulated(program) if self._emulates else program)
         return self._compiled[program]
 
     def allocate(self, nbytes: int) -> Buffer:

@@ -9,6 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from importlib import resources
 from pathlib import Path
 
@@ -73,8 +74,10 @@ def _is_dealt_to_its_layout(mutant: Mutant, seed: int) -> bool:
     return peers[number % len(peers)] == mutant.layout
 
 
-def draw(layout: str, programs: Sequence[Program], seed: int, count: int) -> list[Mutant]:
-    """A larger count gives the same mutants first.
+def draw(
+    layout: str, programs: Sequence[Program], seed: int, count: int, globs: Sequence[str] = ("*",)
+) -> list[Mutant]:
+    """A larger count gives the same mutants first. They lie in the files that match `globs`.
 
     Each draw takes a file, then a kind of edit, then a kernel that has such edits there. A file's weight is the square
     root of its edits: by their number small files would be missed, and with equal weights they would be repeated.
@@ -82,7 +85,8 @@ def draw(layout: str, programs: Sequence[Program], seed: int, count: int) -> lis
     pool: dict[str, list[Mutant]] = defaultdict(list)
     for program in sorted(programs, key=lambda program: program.label):
         for mutant in dict.fromkeys(all_mutants(layout, program)):
-            pool[mutant.file].append(mutant)
+            if any(fnmatchcase(mutant.file, glob) for glob in globs):
+                pool[mutant.file].append(mutant)
     weights = {file: math.sqrt(len({(each.line, each.after) for each in pool[file]})) for file in pool}
     pool = {file: [mutant for mutant in pool[file] if _is_dealt_to_its_layout(mutant, seed)] for file in pool}
 

@@ -21,6 +21,7 @@ class Setup:
     seed: int = 0  # also of the containers and the workload
     device: str | None = None
     as_gpu: bool = False
+    emulates_tensor_cores: bool = False
     verify: str = "full"  # or "quick" or "checksums-only"
     only_tensor: str | None = None  # of the container's tensors; much quicker, and much narrower
 

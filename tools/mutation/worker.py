@@ -54,7 +54,7 @@ class Bench:
             self._cases = pickle.loads(self._cases_file.read_bytes())
 
     def _miscompiling(self, mutant: Mutant | None, alarm: Alarm) -> Any:
-        return Miscompiling(self._driver, self._compiled, alarm, mutant, self._setup.as_gpu)
+        return Miscompiling(self._driver, self._compiled, alarm, mutant, self._setup)
 
     def prepare(self) -> Baseline:
         """Make the container and the workload, and require that the unmutated kernels pass both it and verify."""

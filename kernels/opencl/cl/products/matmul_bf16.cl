@@ -70,7 +70,7 @@ kernel void matmul_bf16(PLANE_PARAMS, global const XType *restrict x, global con
     Feed feed;
     start_feed(&feed, stages, x, tile, K, picks, runs);
     Sums sums = {0};
-    // The tests' emulation rewrites this loop, to give all teams equally many turns.
+    // tools/emulation rewrites this loop, to give all teams equally many turns.
 #pragma unroll 1
     for (uint run = runs.first; run < runs.end; run += TEAMS)
         add_run(&sums, &feed, stages, runs, PLANES, M, K, e, lane_row, run);
