@@ -11,13 +11,15 @@ _PLAIN = Path(__file__).with_name("stand_ins.cl").read_text("utf-8")
 _SHARED, _, _STAND_INS = _PLAIN.partition("// The stand-ins.\n")
 
 # Here all of a work-group's lanes wait for each other, so a team that has no run left repeats one, and drops its sums.
+# PoCL 3.0 gets that wrong if it is written as a branch.
 _TURNS_OF_A_TEAM = re.compile(r"#pragma unroll 1\s+for \(uint run = runs.first;.*\s+(add_run\(.*\);)")
 _SAME_TURNS_FOR_ALL = r"""uint first_of_turn = split * split_runs;
     do {
         const Sums before = sums;
         const uint run = min(first_of_turn + my_team(), runs.end - 1);
         \1
-        if (first_of_turn + my_team() >= runs.end) sums = before;
+        const int4 is_spare = -(int)(first_of_turn + my_team() >= runs.end);
+        for (uint f = 0; f < FRAGMENTS; f++) sums.fragments[f] = is_spare ? before.fragments[f] : sums.fragments[f];
         first_of_turn += TEAMS;
     } while (first_of_turn < runs.end);"""
 
