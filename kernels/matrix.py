@@ -74,7 +74,13 @@ class DeviceMatrix:
             x = _floats(x)
         ids = None if experts is None else self._checked_ids(experts)
         counts = self._count(tuple(x.shape), ids)
-        product = self._choose(kernel, counts, routed=ids is not None)
+        routed = ids is not None
+        if kernel is not None:
+            product = self._named(kernel, routed)
+        elif interop:
+            product = _default_for_launch(self, counts.positions, routed)
+        else:
+            product = default_of(self, counts.positions, routed)
         is_vector = len(x.shape) == 1 and ids is None
         shape = (self._dims.rows,) if is_vector else (counts.positions, self._dims.rows)
         flat_ids = None if ids is None else ids.reshape(-1).astype(np.uint32)
@@ -108,9 +114,7 @@ class DeviceMatrix:
             )
         return _Counts(positions=ids.size, picks=1 if rows == ids.size else ids.shape[1])
 
-    def _choose(self, kernel: str | None, counts: _Counts, routed: bool) -> Product:
-        if kernel is None:
-            return default_of(self, counts.positions, routed)
+    def _named(self, kernel: str, routed: bool) -> Product:
         offered = offered_for(self, routed)
         for product in offered:
             if product.name == kernel:
@@ -123,9 +127,13 @@ class DeviceMatrix:
         job = Job(x=x, ids=ids_buffer, y=y, positions=positions, picks=picks, y_stride=self._dims.rows)
         product.enqueue(self._suite, self._parts, job)
 
+    def _most_from_host(self) -> int:
+        """The positions of a NumPy array that one launch takes."""
+        position_bytes = 4 * max(self._dims.rows, self._dims.columns)
+        return min(MAX_POSITIONS, self._suite.driver.info.max_buffer // position_bytes)
+
     def _multiply_from_host(self, product: Product, x: Array, ids: Array | None, picks: int) -> Array:
-        suite, rows, columns = self._suite, self._dims.rows, self._dims.columns
-        most_positions = min(MAX_POSITIONS, suite.driver.info.max_buffer // (4 * max(rows, columns)))
+        suite, rows, most_positions = self._suite, self._dims.rows, self._most_from_host()
         if picks > most_positions:
             x, picks = np.repeat(x, picks, axis=0), 1
         tokens_at_once = max(1, most_positions // picks)
@@ -172,7 +180,11 @@ def offered_for(matrix: DeviceMatrix, routed: bool) -> list[Product]:
 
 
 def default_of(matrix: DeviceMatrix, positions: int, routed: bool) -> Product:
-    """What `multiply` takes unless it is given a kernel."""
+    """What `multiply` takes for a NumPy array, unless it is given a kernel."""
+    return _default_for_launch(matrix, min(positions, matrix._most_from_host()), routed)
+
+
+def _default_for_launch(matrix: DeviceMatrix, positions: int, routed: bool) -> Product:
     suite, parts, known = matrix._suite, matrix._parts, matrix._defaults
     if (positions, routed) not in known:
         offered = offered_for(matrix, routed)

@@ -158,7 +158,7 @@ class Suite(ABC):
         """Words that start as zeros. A kernel that counts in them leaves them so."""
         if purpose not in self._scratch:
             buffer = self.driver.allocate(4 * count)
-            self.driver.write(buffer, np.zeros(count, np.uint32))
+            self.fill(buffer, count, 0)  # a write would wait for all that is queued
             self._scratch[purpose] = buffer
         return self._scratch[purpose]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -54,8 +55,12 @@ class Bf16Tiles(Product):
 
     def fits(self, info: DeviceInfo, part: Part) -> bool:
         """Every expert may need a tile of rounded activations, however few its positions."""
-        x_bytes = 0 if self.rounds_x else 2 * part.dims.experts * self.tile_tokens * part.dims.columns
-        return super().fits(info, part) and x_bytes <= info.max_buffer // 4
+        return super().fits(info, part) and self._most_x_bytes(part.dims, 0) <= info.max_buffer // 4
+
+    def _most_x_bytes(self, dims: Dims, positions: int) -> int:
+        """That `tile_x` writes."""
+        slots = 0 if self.rounds_x else positions + dims.experts * self.tile_tokens
+        return 2 * slots * ceil_div(dims.columns, RUN_COLUMNS) * RUN_COLUMNS
 
     def possible_splits(self, columns: int) -> list[int]:
         """Those that leave each team some work."""
@@ -81,6 +86,9 @@ class Bf16Tiles(Product):
         )
 
     def cost(self, suite: Suite, part: Part, positions: int, routed: bool) -> float:
+        """A single token keeps the GEMV, which is about as quick and does not round the weights."""
+        if positions == 1 or self._most_x_bytes(part.dims, positions) > suite.driver.info.max_buffer:
+            return math.inf
         return _cheapest_split(self, suite.compute_units, part.layout, part.dims, positions)[0]
 
     def other_launches(self, suite: Suite, part: Part) -> list[Product]:
