@@ -1,5 +1,6 @@
 """The products in bf16 and their verification, with the tensor cores emulated unless the device has them."""
 
+import gguf
 import numpy as np
 import pytest
 
@@ -10,6 +11,7 @@ from repack.verification import oracle
 from repack.verification.bf16 import to_bf16
 from support.containers import container_of
 from support.devices import Fault, local_device, verify_on
+from support.paths import ROOT
 from support.products import activations, load, routed_product
 from support.tensor_cores import WithTensorCores
 from support.tensors import decoded, relative_error
@@ -48,6 +50,27 @@ def test_the_weights_stay_within_their_stated_distance_of_ggufs(layout, tmp_path
     sizes = oracle.expected(LAYOUTS[layout], repack.unpack(stored.planes, layout, stored.shape)).sizes
     errors = np.abs(in_bf16(path) - decoded(tensor))
     assert (errors.reshape(-1) <= (2**-7 + 2**-10) * sizes.reshape(-1)).all()
+
+
+def test_the_errors_on_real_weights_are_those_of_the_manual():
+    in_percent = {}
+    for tensor in gguf.GGUFReader(ROOT / "samples/granite-sample.gguf").tensors:
+        kind = tensor.tensor_type.name.lower()
+        if layout := LAYOUTS.get(f"trans4.{kind}") or LAYOUTS.get(f"moe.{kind}"):
+            blocks = np.array(tensor.data).reshape(-1, tensor.data.shape[-1])
+            exact, rounded = gguf.dequantize(blocks, tensor.tensor_type), oracle.bf16_weights(layout, blocks)
+            normal = np.random.default_rng(0).standard_normal((64, exact.shape[1]))
+            for name, x in ("normal", normal), ("relu", np.maximum(normal, 0)), ("positive", np.abs(normal)):
+                error = np.linalg.norm(to_bf16(x) @ rounded.T - x @ exact.T) / np.linalg.norm(x @ exact.T)
+                in_percent.setdefault((layout.type.has_minimum, name), []).append(round(100 * error, 1))
+    assert {case: max(errors) for case, errors in in_percent.items()} == {
+        (False, "normal"): 0.3,
+        (False, "relu"): 0.3,
+        (False, "positive"): 0.3,
+        (True, "normal"): 0.6,
+        (True, "relu"): 2.0,
+        (True, "positive"): 2.8,
+    }
 
 
 DECODED_APART = ["tiled.q6_k", "moe.q8_0", "trans4.q4_0", "trans4.q2_k", "trans4.iq4_xs", "trans4.mxfp4"]
