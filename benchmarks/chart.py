@@ -24,8 +24,9 @@ def first_table(page: str) -> dict[str, list[float]]:
 def main() -> None:
     rows = first_table((DOCS / "performance.md").read_text("utf-8"))
     tokens, mean, worst = rows.pop("N"), rows.pop("all"), rows.pop("the worst case")
+    del rows["cases behind, of 35"]
     shapes = [name for name in rows if "×" in name]
-    types = [name for name in rows if " " not in name]
+    types = [name for name in rows if name not in shapes]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "repack"})
     figure, panels = plt.subplots(ncols=2, sharey=True, figsize=(10, 5.4), layout="constrained")
     for axes, title, names in zip(panels, ("by shape", "by type"), (shapes, types), strict=True):

@@ -52,43 +52,30 @@ class TileWork(NamedTuple):
     is_routed: bool
 
 
-class TileRates(NamedTuple):
+class _TileRates(NamedTuple):
     """What a compute unit takes for the parts of a product in bf16."""
 
-    decoding: float  # a run of 16 rows
-    multiplying: float  # those by one slot
-    rounding: float  # a run of one slot's activations
-    copying: float  # the same, once `tile_x` has rounded them
-    storing: float  # one sum of one team
-    reading: float  # a byte of the weights
-    starting: float  # a group
-    turn: float  # a team's wait for a run's weights
-    lone_warp: float  # how much longer work takes a single warp
-    splitting: float  # the wait for the other groups' sums
-    adding: float  # one of those
-    tiling: float  # the launch of `tile_x`
-    routing: float  # that of `route`
+    decoding: float = 32.0  # a run of 16 rows
+    multiplying: float = 2.3  # those by one slot
+    rounding: float = 5.4  # a run of one slot's activations
+    copying: float = 0.18  # the same, once `tile_x` has rounded them
+    storing: float = 0.3  # one sum of one team
+    reading: float = 0.032  # a byte of the weights
+    starting: float = 2300.0  # a group
+    turn: float = 1400.0  # a team's wait for a run's weights
+    lone_warp: float = 2.5  # how much longer work takes a single warp
+    splitting: float = 1700.0  # the wait for the other groups' sums
+    adding: float = 0.0094  # one of those
+    tiling: float = 5100.0  # the launch of `tile_x`
+    routing: float = 6300.0  # that of `route`
 
 
-TILE_RATES = TileRates(
-    decoding=32.0,
-    multiplying=2.3,
-    rounding=5.4,
-    copying=0.18,
-    storing=0.3,
-    reading=0.032,
-    starting=2300.0,
-    turn=1400.0,
-    lone_warp=2.5,
-    splitting=1700.0,
-    adding=0.0094,
-    tiling=5100.0,
-    routing=6300.0,
-)
+_TILE_RATES = _TileRates()
 
 
-def of_tiles(units: int, work: TileWork, rates: TileRates = TILE_RATES) -> float:
+def of_tiles(units: int, work: TileWork) -> float:
     """Computing, reading and waiting overlap, but not perfectly, so their times add like the sides of a box."""
+    rates = _TILE_RATES
     in_unit, sums = ceil_div(round(work.groups), units), work.rows * work.slots
     feeding = work.filled_slots * rates.rounding if work.rounds_x else work.slots * rates.copying
     run = work.rows / 16 * (rates.decoding + max(8, work.slots) * rates.multiplying) + feeding
@@ -96,9 +83,10 @@ def of_tiles(units: int, work: TileWork, rates: TileRates = TILE_RATES) -> float
     reading = work.weight_bytes / units * rates.reading
     turn = rates.turn + run / work.team_warps * rates.lone_warp
     waiting = ceil_div(in_unit, work.groups_at_once) * (rates.starting + ceil_div(work.runs, work.teams) * turn)
-    before = rates.tiling * (not work.rounds_x) + rates.routing * work.is_routed
-    after = rates.splitting + in_unit * work.splits * sums * rates.adding if work.splits > 1 else 0.0
-    return before + LAUNCH + math.hypot(computing, reading, waiting) + after
+    tiling = 0.0 if work.rounds_x else rates.tiling
+    routing = rates.routing if work.is_routed else 0.0
+    adding = rates.splitting + in_unit * work.splits * sums * rates.adding if work.splits > 1 else 0.0
+    return tiling + routing + LAUNCH + math.hypot(computing, reading, waiting) + adding
 
 
 def expected_tiles(positions: int, experts: int, tile_slots: int) -> float:

@@ -18,7 +18,7 @@ _SAME_TURNS_FOR_ALL = r"""uint first_of_turn = split * split_runs;
         const Sums before = sums;
         const uint run = min(first_of_turn + my_team(), runs.end - 1);
         \1
-        const int4 is_spare = -(int)(first_of_turn + my_team() >= runs.end);
+        const int4 is_spare = (uint4)(first_of_turn + my_team()) >= runs.end;
         for (uint f = 0; f < FRAGMENTS; f++) sums.fragments[f] = is_spare ? before.fragments[f] : sums.fragments[f];
         first_of_turn += TEAMS;
     } while (first_of_turn < runs.end);"""

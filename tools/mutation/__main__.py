@@ -64,8 +64,15 @@ def main() -> int:
         layouts = [layout for layout in of_api if any(fnmatchcase(layout, glob) for glob in options.layouts)]
         if not layouts:
             parser.error("no layout matches --api and --layouts")
+        setup = results.Setup(
+            seed=options.seed,
+            device=options.device,
+            as_gpu=options.as_gpu,
+            emulates_tensor_cores=options.emulate_tensor_cores,
+            verify=options.verify,
+        )
         campaign.run(
-            results.Setup(options.seed, options.device, options.as_gpu, options.emulate_tensor_cores, options.verify),
+            setup,
             layouts,
             options.count,
             record,

@@ -19,7 +19,8 @@ from support.thoroughness import rarely, thorough, usually
 
 EVERY_LAYOUT = [layout.id for layout in LAYOUTS.values() if layout.api == "opencl"]
 MANY_UNITS = {"compute_units": 132}  # so that K is split
-SMALL = catalogue.MATMUL_BF16[1]  # the quickest to emulate of those that round their own activations
+# The quickest to emulate of those that round their own activations.
+SMALL = next(product for product in catalogue.MATMUL_BF16 if product.name == "matmul_bf16_128x8")
 
 
 def in_bf16(path):
@@ -61,7 +62,7 @@ def test_the_errors_on_real_weights_are_those_of_the_manual():
             exact, rounded = gguf.dequantize(blocks, tensor.tensor_type), oracle.bf16_weights(layout, blocks)
             normal = np.random.default_rng(0).standard_normal((64, exact.shape[1]))
             for name, x in ("normal", normal), ("relu", np.maximum(normal, 0)), ("positive", np.abs(normal)):
-                error = np.linalg.norm(to_bf16(x) @ rounded.T - x @ exact.T) / np.linalg.norm(x @ exact.T)
+                error = relative_error(to_bf16(x) @ rounded.T, x @ exact.T)
                 in_percent.setdefault((layout.type.has_minimum, name), []).append(round(100 * error, 1))
     assert {case: max(errors) for case, errors in in_percent.items()} == {
         (False, "normal"): 0.3,
