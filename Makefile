@@ -1,7 +1,7 @@
 BIN := .venv/bin
 export PYTHON
 
-C_SOURCES := $(shell find formats -name '*.[ch]')
+C_SOURCES := setup.py $(shell find formats kernels integrations -name '*.[ch]')
 
 .PHONY: demo test test-upstream test-setup lint always
 .NOTPARALLEL:

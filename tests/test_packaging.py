@@ -1,5 +1,6 @@
 """pyproject.toml lists packages and data by hand, and an editable install works even where those lists are wrong."""
 
+import runpy
 import sys
 
 from support.paths import ROOT
@@ -52,9 +53,9 @@ def test_the_listed_packages_are_those_in_the_tree():
 
 def test_every_other_file_is_package_data_or_part_of_the_extension():
     listed = set().union(*package_data().values())
-    for extension in SETUPTOOLS["ext-modules"]:
+    for extension in runpy.run_path(str(ROOT / "setup.py"))["EXTENSIONS"]:
         # Only what `depends` names reaches the source distribution, from which a wheel is built.
-        listed |= {ROOT / name for name in [*extension["sources"], *extension.get("depends", [])]}
+        listed |= {ROOT / name for name in [*extension.sources, *extension.depends]}
     others = {path for folder in TOP_FOLDERS.values() for path in files_under(folder) if path.suffix != ".py"}
     assert sorted(others - listed) == []
 

@@ -1,0 +1,47 @@
+"""Builds the package's C. Every part is optional, so that repack installs without a compiler."""
+
+import os
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+PACKING_STEPS = ["formats/packing/c/ops.c", "formats/packing/c/steps.c"]
+
+
+def files(*patterns):
+    root = Path(__file__).parent
+    return sorted(path.relative_to(root).as_posix() for pattern in patterns for path in root.glob(pattern))
+
+
+PACKER = Extension(
+    "repack.formats.packing._native",
+    sources=["formats/packing/_native.c", *PACKING_STEPS],
+    depends=files("formats/packing/c/*.h"),
+    extra_compile_args=["-O3"],
+    optional=True,
+)
+PRELOAD = Extension(
+    "repack.kernels.ggml.preload",
+    sources=[*files("integrations/llama.cpp/*/*.c", "integrations/c/*.c"), *PACKING_STEPS],
+    depends=files("integrations/llama.cpp/*/*.h", "integrations/c/*.h", "formats/packing/c/*.h", "kernels/ggml/*.h"),
+    include_dirs=["integrations/llama.cpp/common", "integrations/c", "formats/packing/c", "kernels/ggml"],
+    extra_compile_args=["-O3", "-std=c11", "-fvisibility=hidden", "-pthread"],
+    extra_link_args=["-pthread"],
+    libraries=["dl"],
+    optional=True,
+)
+EXTENSIONS = [PACKER, *([PRELOAD] if sys.platform in ("linux", "android") else [])]
+# These are no Python modules, so their files have names of their own.
+FILE_NAMES = {"preload": "librepack-preload.so"}
+
+
+class BuildC(build_ext):
+    def get_ext_filename(self, fullname):
+        *package, name = fullname.split(".")
+        return os.path.join(*package, FILE_NAMES[name]) if name in FILE_NAMES else super().get_ext_filename(fullname)
+
+
+if __name__ == "__main__":
+    setup(ext_modules=EXTENSIONS, cmdclass={"build_ext": BuildC})
