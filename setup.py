@@ -27,7 +27,7 @@ PRELOAD = Extension(
     sources=[*files("integrations/llama.cpp/*/*.c", "integrations/c/*.c"), *PACKING_STEPS],
     depends=files("integrations/llama.cpp/*/*.h", "integrations/c/*.h", "formats/packing/c/*.h", "kernels/ggml/*.h"),
     include_dirs=["integrations/llama.cpp/common", "integrations/c", "formats/packing/c", "kernels/ggml"],
-    extra_compile_args=["-O3", "-std=c11", "-fvisibility=hidden", "-pthread"],
+    extra_compile_args=["-O3", "-std=c11", "-fvisibility=hidden", "-funwind-tables", "-pthread"],
     extra_link_args=["-pthread"],
     libraries=["dl"],
     optional=True,

@@ -45,7 +45,8 @@ def _fail(code: int, message: str, as_json: bool, kernel: str | None = None, log
 
 def run(commands: click.Group, arguments: list[str] | None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
-    as_json = "--json" in arguments
+    own_arguments = [] if arguments[:1] == ["run"] else arguments  # not those of the user's program
+    as_json = "--json" in own_arguments
     # The BLAS in NumPy would start a spinning thread for each core, and nothing here uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for number in _STOP_SIGNALS:
@@ -59,7 +60,7 @@ def run(commands: click.Group, arguments: list[str] | None) -> NoReturn:
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "repack"
         message = f"{error.format_message()} (see `{command} --help`)"
-        junit.report_usage_error(arguments, message)
+        junit.report_usage_error(own_arguments, message)
         code = _fail(repack.UsageError.exit_code, message, as_json)
     except repack.DriverError as error:
         code = _fail(error.exit_code, message_of(error), as_json, kernel=error.kernel, log=error.log)

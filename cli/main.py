@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import click
 
 import repack
-from repack.cli import console, exits, junit, views
+from repack.cli import console, exits, handover, junit, views
 from repack.cli.progress_bar import progress_bar
 from repack.formats.messages import joined
 
@@ -198,6 +198,27 @@ def verify(path: str | None, junit_file: str | None, as_json: bool, **arguments:
         write_junit(junit.verification(report))
     console.warn(report.warnings)
     return console.show(console.fields(report), views.verification(report, arguments["portable"]), as_json)
+
+
+@commands.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", metavar="PROGRAM [ARGS]...", nargs=-1)
+@click.option("--require-mapped", is_flag=True, help="Stop the program, with exit code 1, unless its weights are mapped.")
+@click.option("--print-env", is_flag=True, help="Print the variables that do the same without Python, and run nothing.")
+def run(command: tuple[str, ...], require_mapped: bool, print_env: bool) -> int:
+    """Start an unpatched llama.cpp, so that it runs containers.
+
+    PROGRAM is one of llama.cpp's, or one that uses its library, as Python does with llama-cpp-python. It keeps its
+    streams, signals and exit code. For example: repack run llama-server -m model.rpk
+    """
+    if not command and not print_env:
+        raise click.UsageError("name the program to start, as in: repack run llama-server -m model.rpk")
+    program = command[0] if command else None
+    environment = repack.run_environment(program, require_mapped=require_mapped, base=handover.environment_at_start())
+    if not print_env:
+        handover.become(command, environment)
+    needed = repack.run_environment(require_mapped=require_mapped, base={})
+    console.say(f"{name}={value}" for name, value in needed.items())
+    return 0
 
 
 @commands.command()

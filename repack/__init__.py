@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from repack.commands.export import agent_source, export_kernels
     from repack.commands.inspect import Inspection, PlaneSummary, TensorSummary, inspect
     from repack.commands.restore import Restoration, restore
+    from repack.commands.run import run_environment
     from repack.commands.selftest import selftest
     from repack.commands.verify import verify
     from repack.device import Device, open_device
@@ -59,6 +60,7 @@ _HOMES = {
     "commands.export": "agent_source export_kernels",
     "commands.inspect": "Inspection PlaneSummary TensorSummary inspect",
     "commands.restore": "Restoration restore",
+    "commands.run": "run_environment",
     "commands.selftest": "selftest",
     "commands.verify": "verify",
     "device": "Device open_device",
@@ -114,6 +116,7 @@ __all__ = [
     "pack",
     "packer",
     "restore",
+    "run_environment",
     "selftest",
     "unpack",
     "verify",

@@ -1,0 +1,101 @@
+#define _GNU_SOURCE
+#include "ggml.h"
+
+#include <dlfcn.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <unwind.h>
+
+#include "messages.h"
+
+#define LANDMARK "ggml_nbytes" /* every ggml has it, and this library has none of its own */
+
+static _Atomic(Library *) libraries;
+
+/* A handle of the loaded library that has this address, or NULL. */
+static void *handle_of(const void *address) {
+    Dl_info info;
+    return dladdr(address, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+}
+
+static void *symbol_seen_from(const void *address, const char *name) {
+    void *handle = handle_of(address);
+    if (!handle) return NULL;
+    void *symbol = dlsym(handle, name);
+    dlclose(handle);
+    return symbol;
+}
+
+static bool find_function(void *scope, const char *name, void *pointer) {
+    void *address = dlsym(scope, name);
+    memcpy(pointer, &address, sizeof address);
+    return address != NULL;
+}
+
+static Library *add_library(void *scope, const void *landmark) {
+    Library *library = allocate(1, sizeof *library);
+#define FIND(result, name, parameters)                                                                                 \
+    if (!find_function(scope, #name, &library->ggml.name)) library->missing = #name;
+    GGML_BASIC_FUNCTIONS(FIND)
+    GGML_FUNCTIONS(FIND)
+#undef FIND
+    find_function(scope, "gguf_init_from_file_ptr", &library->gguf_init_from_file_ptr);
+
+    Dl_info info;
+    library->path = dladdr(landmark, &info) ? info.dli_fname : "ggml";
+    /* Without a lock, which could deadlock with the dynamic linker's. A second entry for one library does no harm. */
+    library->next = libraries;
+    while (!atomic_compare_exchange_weak(&libraries, &library->next, library)) continue;
+    return library;
+}
+
+/* Python loads ggml outside the global scope, where only the caller's own dependencies lead to it. */
+static const Library *find_library(const void *caller) {
+    const void *global = dlsym(RTLD_NEXT, LANDMARK);
+    const void *landmark = global ? global : symbol_seen_from(caller, LANDMARK);
+    if (!landmark) {
+        /* After a tail call, `caller` is whoever called ggml's caller. */
+        if (libraries && !libraries->next) return libraries;
+        stop("cannot tell which ggml this program calls; start it without repack run");
+    }
+    for (const Library *library = libraries; library; library = library->next) {
+        if (memcmp(&library->ggml.ggml_nbytes, &landmark, sizeof landmark) == 0) return library;
+    }
+    void *never_closed = handle_of(landmark); /* so that the functions stay where they are */
+    return add_library(global ? RTLD_NEXT : never_closed, landmark);
+}
+
+const Library *library_of(const void *caller) {
+    enum { SLOTS = 61 };
+    static _Thread_local struct {
+        const void *caller;
+        const Library *library;
+    } recent[SLOTS];
+
+    const size_t slot = (uintptr_t)caller % SLOTS;
+    if (recent[slot].caller != caller) {
+        recent[slot].library = find_library(caller);
+        recent[slot].caller = caller;
+    }
+    return recent[slot].library;
+}
+
+static bool starts_with(const char *text, const char *start) { return strncmp(text, start, strlen(start)) == 0; }
+
+static _Unwind_Reason_Code note_loader(struct _Unwind_Context *frame, void *loader) {
+    const void *address = (const void *)_Unwind_GetIP(frame); /* NOLINT(performance-no-int-to-ptr) */
+    Dl_info info;
+    if (!dladdr(address, &info) || !info.dli_sname) return _URC_NO_REASON;
+    if (!starts_with(info.dli_sname, "llama_model_load_from_") &&
+        !starts_with(info.dli_sname, "llama_load_model_from_"))
+        return _URC_NO_REASON;
+    *(Loader *)loader = symbol_seen_from(address, "llama_reads_repack_containers") ? PATCHED_LOADER : STOCK_LOADER;
+    return _URC_END_OF_STACK;
+}
+
+/* Those functions cannot be wrapped instead: their arguments differ in every version, and ctypes calls them directly. */
+Loader loader_on_the_stack(void) {
+    Loader loader = NO_LOADER;
+    _Unwind_Backtrace(note_loader, &loader);
+    return loader;
+}

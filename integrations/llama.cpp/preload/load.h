@@ -1,0 +1,75 @@
+/* One load of a model by llama.cpp: the contexts that it makes, and the weights in them.
+ *
+ * A load is open from the reading of the model's header until that is freed. Only its own thread changes it then. It
+ * lives on while a weight lies in its mapping, or must not be used. */
+#ifndef PRELOAD_LOAD_H
+#define PRELOAD_LOAD_H
+
+#include "container.h"
+#include "ggml.h"
+#include "rpk_routes.h"
+
+typedef struct {
+    GgmlTensor *tensor; /* NULL once its context is freed */
+    GgmlContext *context;
+    const rpk_tensor *stored; /* NULL in a plain GGUF, and for a tensor that the file does not list */
+    rpk_placement placement;  /* without a name if the file does not list it */
+    bool is_placed;
+    bool awaits_bytes; /* llama.cpp has given it planes for blocks, or will, and nothing has mended that yet */
+    bool is_mapped;    /* its data is, or will be, a plane in the container's mapping */
+} Weight;
+
+typedef struct {
+    GgmlContext *context;
+    bool describes_file; /* its tensors are those of a header, and no weights */
+    GgmlTensor *last_seen;
+} Context;
+
+typedef struct Load {
+    const Library *library;
+    const Ggml *ggml;
+    GgufContext *header; /* NULL once the load has ended */
+    Container container; /* without contents for a plain GGUF */
+    bool is_watched;     /* it is of a container, or a plan is to be written */
+    bool is_in_ggml;     /* what ggml does for a call is not the loader's doing */
+
+    Context *contexts;
+    size_t context_count;
+    Weight *weights;
+    size_t weight_count;
+
+    /* These are about the bytes of a container. */
+    bool has_started; /* to give the weights their memory */
+    size_t earlier_mappings;
+    bool loader_maps;
+    uint8_t *loader_mapping; /* the file's first byte there; NULL if that is not known */
+    bool *is_rebuilt_there;  /* by the index of the tensor */
+    uint8_t *scratch;        /* has room for any tensor that has planes */
+    size_t scratch_size;
+
+    struct Load *next;
+} Load;
+
+/* Takes over the container, which may be empty. */
+Load *load_begin(const Library *library, GgufContext *header, const Container *container);
+
+/* The load may be gone afterwards. */
+void load_end(Load *load);
+
+void load_add_context(Load *load, GgmlContext *context, bool describes_file);
+
+/* Adds the tensors that the loader has made since the last call. Pointers to weights do not outlast it. */
+void load_find_weights(Load *load);
+
+/* NULL if the tensor is not one that the loader made. Pointers to other weights do not outlast it. */
+Weight *load_weight_of(Load *load, const GgmlTensor *tensor);
+
+void load_set_awaiting(Weight *weight, bool awaits_bytes);
+
+/* Tells all loads that a context is about to be freed. */
+void loads_forget_context(const GgmlContext *context);
+
+/* Calls `visit` with each load of a container until it returns true, and returns that. No load changes meanwhile. */
+bool loads_visit(bool (*visit)(const Load *, void *), void *argument);
+
+#endif
