@@ -54,7 +54,7 @@ patch_source() {
         patch -d "$staging" -p1 --fuzz=0 --silent <"$patch"
     done
     cp -R "$here"/overlay/. "$staging"
-    cp "$here"/../c/*.[ch] "$here"/../../formats/packing/c/*.[ch] "$staging/vendor/repack"
+    cp "$here"/common/*.[ch] "$here"/../c/*.[ch] "$here"/../../formats/packing/c/*.[ch] "$staging/vendor/repack"
     (cd "$staging" && find . -type f ! -name '*.orig') | copy_changed "$staging" "$source"
     # CMake compiles all that is in this folder, so an earlier repack's files must go.
     for file in "$source"/vendor/repack/*; do

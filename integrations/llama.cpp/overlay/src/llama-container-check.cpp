@@ -110,7 +110,7 @@ void llama_container::read_mapped(const llama_model_loader & ml) const {
 
     // Nothing tells when a lazy tensor's rows are first used, so it is checked now. A mapping of its own reads ahead,
     // which the loader's does not do there, and leaves none of the pages in this process.
-    const auto is_lazy = [&](const weight & w) { return w.via == route::source && ml.lazy.has(w.placement.tensor); };
+    const auto is_lazy = [&](const weight & w) { return w.via == RPK_FROM_SOURCE && ml.lazy.has(w.placement.tensor); };
     for (const weight * w : in_file_order(is_lazy)) {
         check_in_mapping(llama_mmap(ml.files[0].get(), /*prefetch =*/ 0), { w });
     }

@@ -23,13 +23,13 @@ static void validate(const ggml_tensor * tensor, const void * blocks) {
 }
 
 bool llama_container::can_map_planes(const llama_model_loader & ml, const weight & w) {
-    return ml.use_mmap && w.via == route::planes && w.placement.api->buffer_from_host_ptr &&
-           w.stored->plane_count == 1 && w.stored->planes[0].size == w.stored->size;
+    return ml.use_mmap && w.via == RPK_FROM_PLANES && w.placement.api->buffer_from_host_ptr &&
+           rpk_is_one_plane(w.stored);
 }
 
 // A lazy tensor is mapped too, but is to stay on disk until its rows are needed.
 bool llama_container::is_read_from_mapping(const llama_model_loader & ml, const weight & w) {
-    return (ml.use_mmap && w.via == route::source && !ml.lazy.has(w.placement.tensor)) || can_map_planes(ml, w);
+    return (ml.use_mmap && w.via == RPK_FROM_SOURCE && !ml.lazy.has(w.placement.tensor)) || can_map_planes(ml, w);
 }
 
 llama_mmap::ranges llama_container::not_to_prefetch(const llama_model_loader & ml) const {
@@ -65,7 +65,7 @@ ggml_backend_buffer_t llama_container::map_run(const llama_model_loader & ml, co
     for (const weight * w : run) {
         largest = std::max<size_t>(largest, w->stored->size);
     }
-    ggml_backend_buffer_t buffer = first.via == route::source
+    ggml_backend_buffer_t buffer = first.via == RPK_FROM_SOURCE
         ? ggml_backend_dev_buffer_from_host_ptr(source_device, data, size, largest)
         : first.placement.api->buffer_from_host_ptr(first.placement.buft, data, size);
     if (!buffer) {
@@ -85,7 +85,7 @@ bool llama_container::map(const llama_model_loader & ml, ggml_context * ctx, ggm
     for (ggml_tensor * t = ggml_get_first_tensor(ctx); t; t = ggml_get_next_tensor(ctx, t)) {
         const auto found = weights.find(t);
         weight *   w     = found == weights.end() ? nullptr : &found->second;
-        if (w && ((w->via == route::source && source_device) || can_map_planes(ml, *w))) {
+        if (w && ((w->via == RPK_FROM_SOURCE && source_device) || can_map_planes(ml, *w))) {
             mappable.push_back(w);
         } else {
             maps_all = false;
@@ -111,20 +111,20 @@ bool llama_container::map(const llama_model_loader & ml, ggml_context * ctx, ggm
 
 bool llama_container::load(llama_model_loader & ml, ggml_tensor * tensor, llama_mlocks * locks) {
     const weight & w = weights.at(tensor);
-    if (w.via == route::planes && ml.check_tensors) {
+    if (w.via == RPK_FROM_PLANES && ml.check_tensors) {
         validate(tensor, rebuild(ml, *w.stored, at_least(block_buffer, w.stored->size)));
     }
     if (w.mapped) {
         keep_mapped(ml, w, locks);
         return true;
     }
-    if (w.via == route::source && (ml.use_mmap || ml.lazy.has(tensor) || !checks_weights)) {
+    if (w.via == RPK_FROM_SOURCE && (ml.use_mmap || ml.lazy.has(tensor) || !checks_weights)) {
         return false; // the loader takes it from the mapping, where read_mapped has checked it, or no check is wanted
     }
     switch (w.via) {
-        case route::source:  set_source(ml, w);  break;
-        case route::planes:  set_planes(ml, w);  break;
-        case route::rebuilt: set_rebuilt(ml, w); break;
+        case RPK_FROM_SOURCE: set_source(ml, w);  break;
+        case RPK_FROM_PLANES: set_planes(ml, w);  break;
+        case RPK_REBUILT:     set_rebuilt(ml, w); break;
     }
     return true;
 }
@@ -132,7 +132,7 @@ bool llama_container::load(llama_model_loader & ml, ggml_tensor * tensor, llama_
 // Does for the tensor what the loader does for one that it maps itself.
 void llama_container::keep_mapped(llama_model_loader & ml, const weight & w, llama_mlocks * locks) {
     const ggml_tensor * tensor = w.placement.tensor;
-    if (w.via == route::source && ml.check_tensors) {
+    if (w.via == RPK_FROM_SOURCE && ml.check_tensors) {
         validate(tensor, (const uint8_t *) ml.mappings[0]->addr() + w.begin());
     }
     if (locks && !ml.lazy.has(tensor)) {

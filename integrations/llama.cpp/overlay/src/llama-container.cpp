@@ -3,10 +3,11 @@
 #include "llama-container.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 
 static_assert(RPK_MOST_AXES == GGML_MAX_DIMS, "a shape is taken over as it is");
+
+void llama_reads_repack_containers(void) {}
 
 // An rpk_read, which must not throw through C.
 static bool read_file(void * file, uint64_t offset, size_t size, void * into) {
@@ -44,11 +45,6 @@ static bool is_later_piece(const gguf_context * metadata) {
     return key >= 0 && gguf_get_kv_type(metadata, key) == GGUF_TYPE_UINT16 && gguf_get_val_u16(metadata, key) > 0;
 }
 
-static bool is_asked_to_skip_checks() {
-    const char * setting = getenv("REPACK_SKIP_WEIGHT_CHECKS");
-    return setting && std::string(setting) == "1";
-}
-
 std::shared_ptr<llama_container> llama_container::open(const llama_model_loader & ml, const std::string & name) {
     const bool has_keys =
         gguf_find_key(ml.metadata, RPK_VERSION_KEY) >= 0 || gguf_find_key(ml.metadata, RPK_PLANES_KEY) >= 0;
@@ -66,7 +62,7 @@ std::shared_ptr<llama_container> llama_container::open(const llama_model_loader 
         return nullptr;
     }
     container->name           = name;
-    container->checks_weights = !is_asked_to_skip_checks();
+    container->checks_weights = rpk_checks_weights();
     return container;
 }
 
@@ -100,7 +96,7 @@ void llama_container::list_tensors(llama_model_loader & ml) const {
     for (size_t i = 0; i < count; i++) {
         const rpk_tensor & stored = *rpk_tensor_at(contents.get(), i);
         entry.tensor = describe(ctx, stored);
-        entry.offs   = stored.raw_offset; // read only on the route `source`
+        entry.offs   = stored.raw_offset; // read only for RPK_FROM_SOURCE
         ml.weights_map.emplace(stored.name, entry);
         ml.n_elements += ggml_nelements(entry.tensor);
         ml.n_bytes    += ggml_nbytes(entry.tensor);
@@ -115,36 +111,33 @@ void llama_container::choose_routes(const llama_model_loader & ml) {
         return;
     }
     for (const llama_placement & placement : llama_get_placements(ml)) {
-        const rpk_tensor * stored = rpk_find(contents.get(), placement.source->name);
-        route              via    = stored->keeps_raw ? route::source : route::rebuilt;
-        if (placement.layout == stored->layout) {
-            via = route::planes;
-        }
-        weights.emplace(placement.tensor, weight{ placement, stored, via });
+        const rpk_tensor *  stored    = rpk_find(contents.get(), placement.source->name);
+        const rpk_placement described = placement.described();
+        weights.emplace(placement.tensor, weight{ placement, stored, rpk_choose_route(stored, &described) });
     }
-    log_routes();
+    judge_routes(ml);
 }
 
-static std::string tensors(size_t count) {
-    return std::to_string(count) + (count == 1 ? " tensor" : " tensors");
-}
-
-void llama_container::log_routes() const {
-    size_t n_planes = 0, n_rebuilt = 0, n_converted = 0;
+void llama_container::judge_routes(const llama_model_loader & ml) const {
+    rpk_tally tally = {};
     for (const auto & [tensor, w] : weights) {
-        n_planes    += w.via == route::planes;
-        n_rebuilt   += w.via == route::rebuilt;
-        n_converted += w.via == route::source && !w.placement.layout.empty();
+        const rpk_placement described = w.placement.described();
+        // Of the host's buffer types, only the CPU's own takes a mapping. A GPU's pinned memory gets a copy.
+        const bool maps_source = (ml.use_mmap || ml.lazy.has(tensor)) && w.placement.buft == ggml_backend_cpu_buffer_type();
+        rpk_count_route(&tally, w.stored, &described, w.via == RPK_FROM_SOURCE ? maps_source : can_map_planes(ml, w));
     }
-    const char * advice = "For a container that needs none of that, run this again with REPACK_WRITE_PLAN=plan.json, "
-                          "then: repack convert MODEL.rpk --plan plan.json -o NEW.rpk";
     if (!checks_weights) {
-        LLAMA_LOG_WARN("repack: the weights are not checked for damage, since REPACK_SKIP_WEIGHT_CHECKS is set\n");
+        LLAMA_LOG_WARN("repack: " RPK_NOT_CHECKED "\n");
     }
-    LLAMA_LOG_INFO("repack: taking %s stored in the backend's layout\n", tensors(n_planes).c_str());
-    if (n_rebuilt) {
-        LLAMA_LOG_WARN("repack: rebuilding %s stored in another layout. %s\n", tensors(n_rebuilt).c_str(), advice);
-    } else if (n_converted) {
-        LLAMA_LOG_WARN("repack: the backend converts %s stored raw. %s\n", tensors(n_converted).c_str(), advice);
+    LLAMA_LOG_INFO("repack: taking %zu %s stored in the backend's layout\n", tally.from_planes,
+                   tally.from_planes == 1 ? "tensor" : "tensors");
+
+    char              line[LLAMA_REPACK_LINE_BYTES];
+    const rpk_verdict verdict = rpk_judge_routes(&tally, RPK_MEND_WITH_A_PLAN("MODEL.rpk"), line, sizeof line);
+    if (verdict == RPK_REFUSAL) {
+        throw std::runtime_error(name + " " RPK_NOT_MAPPED + line);
+    }
+    if (verdict == RPK_WARNING) {
+        LLAMA_LOG_WARN("repack: %s\n", line);
     }
 }

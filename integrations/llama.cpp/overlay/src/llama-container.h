@@ -13,6 +13,9 @@
 #include <unordered_map>
 #include <vector>
 
+// The library of `repack run` stands aside where it finds this symbol.
+extern "C" LLAMA_API void llama_reads_repack_containers(void);
+
 class llama_container {
   public:
     // For a file that ggml could not open: throws the cause if it is a container, or was made of one.
@@ -42,28 +45,22 @@ class llama_container {
     bool load(llama_model_loader & ml, ggml_tensor * tensor, llama_mlocks * locks);
 
   private:
-    enum class route {
-        source,  // the file has its blocks
-        planes,  // the file has the very layout that the backend wants
-        rebuilt, // the file has only another layout
-    };
-
     struct weight {
         llama_placement    placement;
         const rpk_tensor * stored;
-        route              via;
+        rpk_route          via;
         bool               mapped = false;
 
         // Of the bytes that it can use where they lie.
-        int    plane() const { return via == route::source ? RPK_RAW_PLANE : 0; }
-        size_t begin() const { return via == route::source ? stored->raw_offset : stored->planes[0].offset; }
+        int    plane() const { return via == RPK_FROM_SOURCE ? RPK_RAW_PLANE : 0; }
+        size_t begin() const { return via == RPK_FROM_SOURCE ? stored->raw_offset : stored->planes[0].offset; }
         size_t end() const { return begin() + stored->size; }
     };
 
     using bytes = std::vector<no_init<uint8_t>>;
 
     [[noreturn]] static void refuse(const std::string & name, const rpk_error & error);
-    void log_routes() const;
+    void judge_routes(const llama_model_loader & ml) const;
 
     static bool is_read_from_mapping(const llama_model_loader & ml, const weight & w);
     std::vector<const weight *> in_file_order(const std::function<bool(const weight &)> & is_wanted) const;

@@ -5,10 +5,30 @@
 #include <algorithm>
 #include <cctype>
 
-std::string llama_repack_type_name(ggml_type type) {
+// As repack spells it: in lower case.
+static std::string type_name(ggml_type type) {
     std::string name = ggml_type_name(type);
     std::transform(name.begin(), name.end(), name.begin(), [](unsigned char c) { return std::tolower(c); });
     return name;
+}
+
+rpk_placement llama_placement::described() const {
+    rpk_placement result = {};
+    result.name   = source->name;
+    result.type   = ggml_type_name(source->type);
+    result.layout = layout.empty() ? nullptr : layout.c_str();
+    result.place  = RPK_ON_HOST;
+    std::copy_n(source->ne, GGML_MAX_DIMS, result.shape);
+    if (ggml_backend_buft_is_host(buft)) {
+        return result;
+    }
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(buft);
+    if (device && ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU) {
+        result.converter = ggml_backend_buft_name(buft);
+    } else {
+        result.place = api ? RPK_ON_DEVICE_WITH_LAYOUTS : RPK_ON_DEVICE;
+    }
+    return result;
 }
 
 std::vector<llama_placement> llama_get_placements(const llama_model_loader & ml) {
@@ -22,7 +42,7 @@ std::vector<llama_placement> llama_get_placements(const llama_model_loader & ml)
             }
             // Some architectures reshape a tensor as they load it, and planes cannot follow that.
             const char * family = api && ggml_are_same_shape(t, source) ? api->family(key.buft, t) : nullptr;
-            const std::string layout = family ? family + ("." + llama_repack_type_name(t->type)) : "";
+            const std::string layout = family ? family + ("." + type_name(t->type)) : "";
             placements.push_back({ t, source, key.buft, api, layout });
         }
     }

@@ -3,6 +3,8 @@
 
 #include "ggml-planes.h"
 
+#include "../vendor/repack/rpk_routes.h"
+
 #include <string>
 #include <vector>
 
@@ -15,6 +17,9 @@ struct llama_placement {
     ggml_backend_buffer_type_t buft;
     const ggml_planes_api *    api;    // null if the backend takes no planes
     std::string                layout; // empty if the backend needs the source's blocks
+
+    // As repack's C takes it. The result points into this.
+    rpk_placement described() const;
 };
 
 // Once every tensor has been created, and before any is allocated.
@@ -23,5 +28,5 @@ std::vector<llama_placement> llama_get_placements(const llama_model_loader & ml)
 // If REPACK_WRITE_PLAN names a file, writes the plan there that `repack convert --plan` reads.
 void llama_write_plan_if_asked(const llama_model_loader & ml);
 
-// As repack spells it: in lower case.
-std::string llama_repack_type_name(ggml_type type);
+// Room for a line of repack's C.
+constexpr size_t LLAMA_REPACK_LINE_BYTES = 8192;
