@@ -32,15 +32,39 @@ PRELOAD = Extension(
     libraries=["dl"],
     optional=True,
 )
-EXTENSIONS = [PACKER, *([PRELOAD] if sys.platform in ("linux", "android") else [])]
+RUNNER = Extension(
+    "repack.kernels.ggml.runner_program",
+    sources=["kernels/ggml/runner/main.c"],
+    depends=files("kernels/ggml/runner/*.h", "kernels/ggml/*.h", "kernels/remote/*.h"),
+    define_macros=[("LOADS_GGML", "1")],
+    extra_compile_args=["-O2", "-pthread"],
+    extra_link_args=["-pthread"],
+    libraries=["dl"],
+    optional=True,
+)
+EXTENSIONS = [
+    PACKER,
+    *([PRELOAD] if sys.platform in ("linux", "android") else []),
+    *([RUNNER] if os.name == "posix" else []),
+]
 # These are no Python modules, so their files have names of their own.
-FILE_NAMES = {"preload": "librepack-preload.so"}
+FILE_NAMES = {"preload": "librepack-preload.so", "runner_program": "repack-runner"}
 
 
 class BuildC(build_ext):
     def get_ext_filename(self, fullname):
         *package, name = fullname.split(".")
         return os.path.join(*package, FILE_NAMES[name]) if name in FILE_NAMES else super().get_ext_filename(fullname)
+
+    def build_extension(self, ext):
+        if ext.name != RUNNER.name:
+            return super().build_extension(ext)
+        objects = self.compiler.compile(
+            ext.sources, self.build_temp, ext.define_macros, extra_postargs=ext.extra_compile_args, depends=ext.depends
+        )
+        return self.compiler.link_executable(
+            objects, self.get_ext_fullpath(ext.name), libraries=ext.libraries, extra_postargs=ext.extra_link_args
+        )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """repack's OpenCL kernels beside ggml's CUDA backend on the same GPU, in one run of `bench --runtime`.
 
-python benchmarks/ggml_cuda.py RUNNER [--json FILE]     docs/performance.md says how to build the runner
+python benchmarks/ggml_cuda.py BUILD [--json FILE]     docs/performance.md says how to build ggml
 """
 
 from __future__ import annotations
@@ -58,14 +58,14 @@ def print_tables(timings: Sequence[repack.Timing]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runner")
+    parser.add_argument("build")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     results = {}
     for name, runs in ("fitted", FITTED), ("unseen", UNSEEN):
         timings = []
         for layouts, shapes in runs:
-            run = repack.bench(layouts=layouts, shapes=shapes, tokens=TOKENS, runtime=options.runner, device="CUDA0")
+            run = repack.bench(layouts=layouts, shapes=shapes, tokens=TOKENS, runtime=options.build, device="CUDA0")
             if not run.ok:
                 raise SystemExit(run.failures[0].message)
             timings += run.timings

@@ -42,7 +42,7 @@ _link = _options(
     ),
 )
 _runtime = click.option(
-    "--runtime", metavar="COMMAND", help="Use your own ggml build, through the runner that COMMAND starts."
+    "--runtime", metavar="BUILD", help="Use your llama.cpp: its folder, one of its programs, or a runner's command."
 )
 _device = _options(
     click.option("--device", metavar="D", help="An index from `repack devices`, or a part of a name [the best GPU]."),
@@ -137,7 +137,8 @@ def commands() -> None:
     help="opencl, opencl-full, vulkan, llama.cpp-avx2, llama.cpp-dotprod, llama.cpp-i8mm or llama.cpp-1.0-adreno8"
     " [opencl].",
 )
-@click.option("--plan", metavar="PLAN.json", help="Follow a plan that the patched llama.cpp wrote, not a target.")
+@click.option("--runtime", metavar="BUILD", help="Ask your llama.cpp, by its folder or a program, for its layouts.")
+@click.option("--plan", metavar="PLAN.json", help="Follow a plan that llama.cpp wrote, not a target.")
 @click.option(
     "--layout",
     "layouts",
@@ -202,7 +203,9 @@ def verify(path: str | None, junit_file: str | None, as_json: bool, **arguments:
 
 @commands.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", metavar="PROGRAM [ARGS]...", nargs=-1)
-@click.option("--require-mapped", is_flag=True, help="Stop the program, with exit code 1, unless its weights are mapped.")
+@click.option(
+    "--require-mapped", is_flag=True, help="Stop the program, with exit code 1, unless its weights are mapped."
+)
 @click.option("--print-env", is_flag=True, help="Print the variables that do the same without Python, and run nothing.")
 def run(command: tuple[str, ...], require_mapped: bool, print_env: bool) -> int:
     """Start an unpatched llama.cpp, so that it runs containers.

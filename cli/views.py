@@ -180,6 +180,22 @@ def _coverage(report: repack.Verification) -> Iterator[str]:
         yield f"not checked: {_some_tensors(names)}: {reason}"
 
 
+def _loading(loading: repack.Loading) -> Iterator[str]:
+    total = loading.mapped_bytes + loading.uploaded_bytes + loading.rebuilt_bytes + loading.unmappable_bytes
+
+    def share(nbytes: int) -> str:
+        return f"{nbytes / total:.1%} ({size(nbytes)})" if nbytes else "nothing"
+
+    parts = [f"maps {share(loading.mapped_bytes)}"]
+    if loading.uploaded_bytes:
+        parts.append(f"uploads {share(loading.uploaded_bytes)}")
+    if loading.unmappable_bytes:
+        parts.append(f"converts {share(loading.unmappable_bytes)} to a form that no container can hold")
+    yield f"load:    under `repack run` this build {', '.join(parts)} and rebuilds {share(loading.rebuilt_bytes)}"
+    if loading.remedy:
+        yield f"         to mend that: {for_command_line(loading.remedy)}"
+
+
 def verification(report: repack.Verification, portable: bool = False) -> Iterator[str]:
     yield from map(_device, report.devices)
     if report.dot_product:
@@ -187,6 +203,8 @@ def verification(report: repack.Verification, portable: bool = False) -> Iterato
     elif report.kernels:
         yield f"kernels: {', '.join(report.kernels)}"
     yield from _coverage(report)
+    if report.loading:
+        yield from _loading(report.loading)
     failures = [("", failure) for failure in report.failures]
     failures += [(f"{tensor.name} ", failure) for tensor in report.tensors for failure in tensor.failures]
     for subject, failure in failures[:_MOST_FAILURES]:

@@ -53,6 +53,13 @@ def command(name: str, function: str | None = None) -> Message:
     return Message(f"`repack.{function or name}()`", f"`repack {name}`")
 
 
+def invocation(name: str, path: str, **arguments: object) -> Message:
+    """A whole command on a file, ready to run. Arguments that are None are left out."""
+    options = [option(key, value) for key, value in arguments.items() if value is not None]
+    words = [f"repack {name} {shlex.quote(path)}", *map(for_command_line, options)]
+    return Message(f"repack.{name}({', '.join([repr(path), *options])})", " ".join(words))
+
+
 def message_of(error: BaseException) -> str:
     """As `str(error)`, which would drop the command line's wording."""
     if len(error.args) == 1 and isinstance(error.args[0], Message):

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, cast
 
@@ -27,7 +27,7 @@ _KEPT_STDERR_BYTES = 1 << 16
 class ChildProcess:
     """A running command. `changed` guards its queue of input, and is notified whenever that changes.
 
-    In a session of its own, whatever the command starts is killed with it.
+    In a session of its own, whatever the command starts is killed with it. It keeps the descriptors in `inherited`.
     """
 
     def __init__(
@@ -36,6 +36,7 @@ class ChildProcess:
         changed: threading.Condition,
         environment: Mapping[str, str] | None = None,
         own_session: bool = False,
+        inherited: Sequence[int] = (),
     ) -> None:
         self.backlog = 0  # bytes that are posted and not yet written
         self.last_moved = time.monotonic()  # when a byte was last written or taken
@@ -50,7 +51,14 @@ class ChildProcess:
         self._own_session = own_session
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
-            command, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=own_session
+            command,
+            bufsize=0,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            env=environment,
+            start_new_session=own_session,
+            pass_fds=inherited,
         )
         self._stdin = cast(IO[bytes], self._process.stdin)
         self._stdout = cast(IO[bytes], self._process.stdout)

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from repack.kernels.device import DeviceInfo
     from repack.kernels.matrix import DeviceMatrix
     from repack.model import Model, Tensor, open, pack, unpack
+    from repack.planning.shares import Loading
     from repack.verification.reports import (
         CheckReport,
         Failure,
@@ -69,6 +70,7 @@ _HOMES = {
     "kernels.device": "DeviceInfo",
     "kernels.matrix": "DeviceMatrix",
     "model": "Model Tensor open pack unpack",
+    "planning.shares": "Loading",
     "verification.reports": (
         "CheckReport Failure Fit LayoutVerdict SelfTest Sensitivity TensorVerdict Unchecked Verification"
     ),
@@ -89,6 +91,7 @@ __all__ = [
     "InputError",
     "Inspection",
     "LayoutVerdict",
+    "Loading",
     "Model",
     "NoDeviceError",
     "OutputError",

@@ -12,7 +12,7 @@ else:
 
 SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]
 TOP_FOLDERS = {package: ROOT / folder for package, folder in SETUPTOOLS["package-dir"].items()}
-BUILD_PRODUCTS = {".pyc", ".so", ".pyd"}
+BUILD_PRODUCTS = {".pyc", ".so", ".pyd", "repack-runner"}
 
 
 def files_under(folder):
@@ -22,7 +22,7 @@ def files_under(folder):
             continue
         if path.is_dir():
             yield from files_under(path)
-        elif path.suffix not in BUILD_PRODUCTS:
+        elif path.suffix not in BUILD_PRODUCTS and path.name not in BUILD_PRODUCTS:
             yield path
 
 

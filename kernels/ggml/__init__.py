@@ -1,1 +1,1 @@
-"""A user's own ggml build: its devices and products, reached through the runner (runner.c)."""
+"""A user's own ggml build: its devices and products, reached through the runner."""

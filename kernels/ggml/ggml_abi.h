@@ -10,7 +10,11 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { GGML_AXES = 4, GGML_NAME_BYTES = 64, GGML_SOURCES = 10, GGML_OP_WORDS = 16 };
+#ifndef GGML_MAX_NAME /* some projects build their ggml with longer names */
+#define GGML_MAX_NAME 64
+#endif
+
+enum { GGML_AXES = 4, GGML_NAME_BYTES = GGML_MAX_NAME, GGML_SOURCES = 10, GGML_OP_WORDS = 16 };
 enum { GGML_OBJECT_BYTES = 32 }; /* what a context spends on a tensor besides its struct */
 enum { GGML_F32 = 0, GGML_I32 = 26 };
 enum { GGML_CPU_DEVICE = 0, GGML_GPU_DEVICE = 1 }; /* the kinds after these have changed their numbers */

@@ -19,7 +19,7 @@ _TYPES = {"gpu": "gpu", "igpu": "gpu", "cpu": "cpu"}
 
 def _driver(description: str, backend: str, log: str) -> str:
     """ggml has no call that names the driver, but its GPU backends log what they know of it."""
-    lines = [line.strip() for line in log.splitlines()]
+    lines = [line.strip() for line in log.splitlines() if not line.startswith("register_")]
     for line in lines:
         if version := re.search(rf"{re.escape(backend)} driver: *(.+)", line, re.I):
             return f"{version[1]} on {description}"
@@ -35,7 +35,7 @@ def describe(answer: bytes) -> DeviceInfo:
     name, description, kind, backend, version, commit, features, log = texts[:8]
     return DeviceInfo(
         api="ggml",
-        platform=f"{backend} backend of ggml {version}" + ("" if commit == "unknown" else f" ({commit})"),
+        platform=f"{backend} backend of ggml {version}".strip() + ("" if commit in ("", "unknown") else f" ({commit})"),
         name=name,
         driver=_driver(description.strip(), backend, log),
         type="cpu" if _SOFTWARE_DRIVERS.search(description) else _TYPES.get(kind, "other"),

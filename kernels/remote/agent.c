@@ -9,6 +9,7 @@
  * It opens no socket, runs no command and touches no file. repack's docs/remote.md defines the protocol.
  */
 #define PROGRAM "repack-agent"
+#define PROTOCOL "1"
 #include "session.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))

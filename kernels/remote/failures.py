@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from repack.formats.errors import NoDeviceError, UsageError
 from repack.formats.messages import Message, option
-from repack.kernels.remote.protocol import VERSION
 
 _EXCERPT_LENGTH = 400
 _USE_CLEAN_LINK = "Use a link that passes bytes unchanged, such as `adb shell -T` or `ssh -T`."
@@ -19,6 +18,7 @@ class Peer:
     """The program at the far end."""
 
     name: str  # as in its greeting
+    version: int  # of its protocol
     option: Message  # that gives its command
     source: Message  # where its source comes from
     if_refused: str  # the remedy when it turns a request down
@@ -34,12 +34,14 @@ class Peer:
 
 AGENT = Peer(
     name="agent",
+    version=1,
     option=option("via"),
     source=Message("`repack.agent_source()` returns", "`repack agent` prints"),
     if_refused="Check the device's OpenCL driver.",
 )
 RUNNER = Peer(
     name="runner",
+    version=2,
     option=option("runtime"),
     source=Message("`repack.agent_source(ggml=True)` returns", "`repack agent --ggml` prints"),
     if_refused="Check the ggml build and its driver.",
@@ -115,8 +117,10 @@ def wrong_peer(peer: Peer, found: str) -> LinkError:
 
 
 def wrong_version(peer: Peer, version: int) -> LinkError:
-    age = "old" if version < VERSION else "new"
-    return LinkError(f"the {peer.name} is too {age}: its protocol is {version}, not {VERSION}", peer.build + ".")
+    age = "old" if version < peer.version else "new"
+    cause = f"the {peer.name} is too {age}: its protocol is {version}, not {peer.version}"
+    or_else = ", or give " + peer.option + " the folder of your ggml's libraries" if peer is RUNNER else ""
+    return LinkError(cause, peer.build + or_else + ".")
 
 
 def changed_line_ends() -> MangledError:

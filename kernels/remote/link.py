@@ -8,14 +8,14 @@ import shlex
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from repack.kernels.patience import NAP, Patience
 from repack.kernels.process import ChildProcess
 from repack.kernels.remote import failures
-from repack.kernels.remote.protocol import GREETING, HEADER_BYTES, PROBE, VERSION, Kind, frame, parse_reply_header
+from repack.kernels.remote.protocol import GREETING, HEADER_BYTES, PROBE, Kind, frame, parse_reply_header
 
 _MAX_BACKLOG = 64 << 20  # lets the host prepare the next piece while this one crosses a slow link
 _MAX_BYTES_BEFORE_GREETING = 1 << 16
@@ -27,7 +27,7 @@ class Reply(NamedTuple):
     payload: bytes
 
 
-def _split_command(peer: failures.Peer, text: str) -> list[str]:
+def split_command(peer: failures.Peer, text: str) -> list[str]:
     words = shlex.shlex(text, posix=True)
     words.whitespace_split = True
     words.commenters = ""
@@ -42,19 +42,17 @@ def _split_command(peer: failures.Peer, text: str) -> list[str]:
     return command
 
 
-def _start(peer: failures.Peer, text: str, changed: threading.Condition) -> ChildProcess:
-    command = _split_command(peer, text)
-    in_a_terminal = os.isatty(0) or os.isatty(2)  # where ssh must be able to ask for a password
-    try:
-        return ChildProcess(command, changed, own_session=not in_a_terminal)
-    except OSError as error:
-        raise failures.cannot_start(peer, command[0], error) from None
-
-
 class Link:
     """One session. `timeout` is the longest wait, in seconds, during which no byte may move."""
 
-    def __init__(self, peer: failures.Peer, command: str, timeout: float) -> None:
+    def __init__(
+        self,
+        peer: failures.Peer,
+        command: str | list[str],
+        timeout: float,
+        environment: Mapping[str, str] | None = None,
+        inherited: Sequence[int] = (),
+    ) -> None:
         self._peer = peer
         self._timeout = timeout
         self._changed = threading.Condition()
@@ -62,7 +60,12 @@ class Link:
         self._requests_sent = 0
         self._replies: deque[Reply] = deque()
         self._failure: Exception | None = None
-        self._process = _start(peer, command, self._changed)
+        words = split_command(peer, command) if isinstance(command, str) else command
+        in_a_terminal = os.isatty(0) or os.isatty(2)  # where ssh must be able to ask for a password
+        try:
+            self._process = ChildProcess(words, self._changed, environment, not in_a_terminal, inherited)
+        except OSError as error:
+            raise failures.cannot_start(peer, words[0], error) from None
         self._process.start_pumps(reader=self._listen)
 
     def send(self, kind: int, fields: Sequence[int] = (), payload: bytes | memoryview = b"") -> int:
@@ -167,7 +170,7 @@ class Link:
             raise failures.added_banner(self._peer, banner)
         if program != self._peer.name:
             raise failures.wrong_peer(self._peer, program)
-        if version != VERSION:
+        if version != self._peer.version:
             raise failures.wrong_version(self._peer, version)
 
     def _try_every_byte(self) -> None:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from xxhash import xxh64_intdigest
 
-VERSION = 1
 MAX_PAYLOAD = 1 << 20
 GREETING = re.compile(rb"repack-(?P<program>agent|runner) protocol (?P<version>\d+)(?P<carriage_returns>\r*)\n")
 PROBE = b"\r\n" + bytes(range(256)) + b"\n."  # the far end echoes it, which shows a link that changes any byte
@@ -51,11 +50,12 @@ class RunnerKind(IntEnum):
     STAGE = 4
     PLACE = 5
     UPLOAD = 6
-    SUPPORTS = 7
+    ROUTE = 7
     PREPARE = 8
     COMPUTE = 9
     READ = 10
     UPLOAD_PLANES = 11
+    SHOW = 12
 
 
 class ReplyHeader(NamedTuple):

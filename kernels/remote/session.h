@@ -1,4 +1,4 @@
-/* The far end of a link. The program that includes this defines PROGRAM, its name, and then handle_request. */
+/* The far end of a link. The program that includes this defines PROGRAM and PROTOCOL first, and then handle_request. */
 #define _POSIX_C_SOURCE 200809L
 #include <stdarg.h>
 #include <stdbool.h>
@@ -107,7 +107,7 @@ static uint64_t checksum(const unsigned char *p, size_t length, uint64_t seed) {
 
 /* ---- Frames ---- */
 
-#define GREETING PROGRAM " protocol 1\n"
+#define GREETING PROGRAM " protocol " PROTOCOL "\n"
 #define PROBE_BYTES 260
 #define MAX_PAYLOAD (1u << 20)
 #define MAX_MESSAGE 1024

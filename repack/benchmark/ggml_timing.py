@@ -14,7 +14,9 @@ from repack.execution.progress import Meter, Progress
 from repack.formats.geometry import Dims
 from repack.formats.layouts.for_raw import KERNEL_LAYOUTS
 from repack.formats.limits import MIB
-from repack.kernels.ggml.device import DeclinedError, GgmlDevice, GgmlMatrix, TensorSpec
+from repack.kernels.ggml.calls import TensorSpec
+from repack.kernels.ggml.device import DeclinedError, GgmlDevice
+from repack.kernels.ggml.matrix import GgmlMatrix
 from repack.verification.synthetic import random_blocks
 
 _MOST_RESULT_BYTES = 2048 * MIB  # each product of a graph keeps its own results
@@ -49,8 +51,8 @@ def _measure(device: GgmlDevice, spec: TensorSpec, batches: Sequence[int]) -> tu
         matrix = device.load(spec, blocks, copies)
     except DeclinedError:
         return None, {}
-    taken = [tokens for tokens in batches if matrix.takes(tokens)]
-    return matrix.buffer_type, {tokens: _seconds_each(matrix, copies, tokens, rng) for tokens in taken}
+    taken = [tokens for tokens in batches if matrix.backend_for(tokens)]
+    return matrix.home.buffer_type, {tokens: _seconds_each(matrix, copies, tokens, rng) for tokens in taken}
 
 
 def with_runtime_times(timings: Sequence[Timing], device: GgmlDevice, progress: Progress | None) -> Iterator[Timing]:

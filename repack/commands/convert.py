@@ -19,6 +19,7 @@ from repack.formats.messages import Message, for_command_line, message_of, optio
 from repack.planning.notes import check_fit, summary_notes
 from repack.planning.planner import Override, check_choices, make_manifest
 from repack.planning.readers import read_by
+from repack.planning.targets import Target
 from repack.storage.container_file import ContainerFile
 from repack.storage.drafts import Draft, check_destination, output_path, syncing
 from repack.storage.files import InputFile, StrPath
@@ -61,18 +62,22 @@ def convert(
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress | None = None,
     allow_damaged: bool = False,
+    runtime: str | None = None,
 ) -> Conversion:
     """Convert a GGUF model, given any of its shards or a container of it.
 
     The arguments are the flags of `repack convert`. `layouts` maps globs of tensor names to layout families.
+    `runtime` names a build of llama.cpp, which is asked for its layouts on `device`.
     """
     pairs = layouts.items() if isinstance(layouts, Mapping) else layouts
     overrides = [Override(pattern, family) for pattern, family in pairs]
-    check_choices(target, plan, overrides)
-    _check_verifying(verify, device, via, timeout)
+    check_choices(target, plan, runtime, overrides)
+    on = DeviceOptions(device, via, runtime, timeout=timeout)
+    _check_verifying(verify, on)
 
     with _opened(source) as model:
-        manifest, warnings = make_manifest(model, target, plan, overrides)
+        wishes, notes_on_runtime = (None, []) if runtime is None else _ask_runtime(model, on)
+        manifest, warnings = make_manifest(model, target, plan, overrides, wishes)
         if max_device_bytes is not None:
             check_fit(model, manifest, overrides, max_device_bytes)
         head = encode_manifest(manifest, model.header)
@@ -82,10 +87,10 @@ def convert(
             output=final,
             output_bytes=None,
             container=describe(final, manifest, model.header, len(head)),
-            notes=summary_notes(model, manifest, overrides),
+            notes=(*summary_notes(model, manifest, overrides), *notes_on_runtime),
             warnings=(*warnings, *_warnings_on_the_name(final, compress)),
             verification=None,
-            read_by=read_by(manifest.target),
+            read_by=read_by(manifest.target, [record.layout_id for record in manifest.records]),
         )
         if dry_run:
             return planned
@@ -104,7 +109,7 @@ def convert(
                     raise _refusal(findings)
                 if compress:
                     size = _compress(plain, compressed, threads, progress)
-            report = _verify_draft(draft, device, via, timeout, progress) if verify else None
+            report = _verify_draft(draft, on, progress) if verify else None
             ok = report is None or report.ok
             if ok:
                 draft.publish(force)
@@ -153,11 +158,21 @@ def _refusal(findings: Sequence[str]) -> InputError:
     return InputError("; ".join(findings) + f"; the model is damaged, so {WRONGLY_MADE} (" + anyway + ")")
 
 
-def _check_verifying(verify: bool, device: int | str | None, via: str | None, timeout: float) -> None:
-    if not verify and (device is not None or via is not None):
+def _ask_runtime(model: ModelSource, on: DeviceOptions) -> tuple[Target, list[str]]:
+    """Return a target that makes the runtime's choices, and notes on what they gain."""
+    from repack.execution.workplace import Workplace  # late: these need NumPy
+    from repack.planning.loading import notes_on_wishes
+    from repack.planning.wishes import Wishes
+
+    with Workplace(on) as place:
+        wishes = Wishes(place.ggml(), model.header, model.records)
+    return wishes, list(notes_on_wishes(model.records, wishes))
+
+
+def _check_verifying(verify: bool, on: DeviceOptions) -> None:
+    if not verify and on.runtime is None and (on.device is not None or on.via is not None):
         choosing = option("device") + " and " + option("via") + " choose where " + option("verify") + " runs"
         raise UsageError(choosing + "; add " + option("verify", True) + ", or drop them")
-    DeviceOptions(device, via, timeout=timeout)  # which checks them now, and not after the work
 
 
 def _compress(plain: Draft, compressed: Draft, threads: int | None, progress: Progress | None) -> int:
@@ -179,13 +194,13 @@ def _keep_as(draft: Draft, suffix: str) -> None:
     draft.publish(force=False)
 
 
-def _verify_draft(
-    draft: Draft, device: int | str | None, via: str | None, timeout: float, progress: Progress | None
-) -> Verification:
+def _verify_draft(draft: Draft, on: DeviceOptions, progress: Progress | None) -> Verification:
     from repack.commands.verify import verify  # late: most conversions start no worker
 
     try:
-        report = verify(draft.path, device=device, via=via, timeout=timeout, progress=progress)
+        report = verify(
+            draft.path, device=on.device, via=on.via, runtime=on.runtime, timeout=on.timeout, progress=progress
+        )
     except (NoDeviceError, DriverError, OutputError) as error:
         _keep_as(draft, "unverified")
         message, private_name = message_of(error), f"{draft.path}: "

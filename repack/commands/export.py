@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
 import re
 from importlib import resources
 from pathlib import Path
@@ -14,12 +15,22 @@ from repack.storage.drafts import Draft, check_destination, writing
 from repack.storage.files import StrPath
 
 
+def _with_includes(name: str, included: set[str]) -> str:
+    """Return a file of the package `kernels`, with each of its own headers in place of the first line that names it."""
+    if name in included:
+        return ""
+    included.add(name)
+
+    def header(include: re.Match[str]) -> str:
+        return "\n" + _with_includes(posixpath.normpath(posixpath.join(posixpath.dirname(name), include[1])), included)
+
+    text = resources.files("repack.kernels").joinpath(name).read_text("utf-8")
+    return re.sub(r'^#include "(.*)"\n', header, text, flags=re.MULTILINE)
+
+
 def agent_source(*, ggml: bool = False) -> str:
     """The C source of the agent that `via` talks to, or with `ggml` of the runner that `runtime` does, as one file."""
-    folder = resources.files("repack.kernels")
-    program = folder.joinpath("ggml/runner.c" if ggml else "remote/agent.c").read_text("utf-8")
-    session = folder.joinpath("remote/session.h").read_text("utf-8")
-    return re.sub(r'#include ".*session\.h"\n', lambda include: "\n" + session, program)
+    return _with_includes("ggml/runner/main.c" if ggml else "remote/agent.c", included=set())
 
 
 def export_kernels(path: StrPath, folder: StrPath, *, force: bool = False) -> tuple[Path, ...]:

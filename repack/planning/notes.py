@@ -12,7 +12,7 @@ from repack.formats.messages import joined, option
 from repack.planning.planner import Override, make_manifest
 from repack.planning.roles import ModelFacts, has_foreign_names, model_facts, other_use
 from repack.planning.shares import count_weights, device_layout, main_reason_for_raw, percent, readable_weights
-from repack.planning.targets import FULL_TARGET, PLAN, alternatives_to
+from repack.planning.targets import FULL_TARGET, PLAN, RUNTIME, alternatives_to
 from repack.storage.source import ModelSource
 
 _MUCH_RAW = 0.1  # of the weights, or of their bytes
@@ -113,6 +113,8 @@ def model_notes(manifest: Manifest, header: Header) -> tuple[str, ...]:
 
 def summary_notes(source: ModelSource, manifest: Manifest, overrides: Sequence[Override]) -> tuple[str, ...]:
     """For a user who reads only the summary."""
+    if manifest.target == RUNTIME:  # what it leaves raw, it reads as it lies
+        return model_notes(manifest, source.header)
     coverage, growth = _note_on_coverage(manifest, model_facts(source.header, source.records)), None
     has_grown = manifest.device_bytes > _MUCH_GROWTH * _weight_bytes(manifest)
     if (coverage or has_grown) and FULL_TARGET in alternatives_to(manifest.target):

@@ -1,4 +1,4 @@
-"""Reads the plan that a patched llama.cpp writes on a device: a target that is a list instead of a rule."""
+"""Reads the plan that llama.cpp writes on a device: a target that is a list instead of a rule."""
 
 from __future__ import annotations
 
@@ -41,8 +41,8 @@ class Plan(NamedTuple):
 
 def _incomplete(path: Path, fault: str) -> InputError:
     return InputError(
-        f"{path}: is not a whole plan: {fault}; correct that, or have the patched llama.cpp write it again"
-        " (docs/llama-cpp.md)"
+        f"{path}: is not a whole plan: {fault}; correct that, or have llama.cpp write it again under `repack run`,"
+        " with REPACK_WRITE_PLAN set (docs/llama-cpp.md)"
     )
 
 
@@ -91,7 +91,7 @@ def _load(path: Path) -> list[_Entry]:
     if newest < written_format().version:
         raise InputError(
             f"{path}: is from a llama.cpp that reads only container format {newest}, which repack no longer writes;"
-            " build llama.cpp with this release's patch, and have it write the plan again"
+            " have the plan written again under `repack run`, or by a llama.cpp with this release's patch"
         )
     entries = []
     for number, found in enumerate(plan["tensors"], start=1):

@@ -15,7 +15,7 @@ from repack.formats.layouts import FAMILIES, LAYOUTS
 from repack.formats.messages import Message, option
 from repack.planning.plan_files import read_plan
 from repack.planning.roles import accessory, model_facts
-from repack.planning.targets import DEFAULT_TARGET, PLAN, TARGETS, Choice, is_for_llama_cpp
+from repack.planning.targets import DEFAULT_TARGET, PLAN, RUNTIME, TARGETS, Choice, Target, is_for_llama_cpp
 from repack.storage.files import StrPath, naming
 from repack.storage.source import ModelSource
 
@@ -39,7 +39,7 @@ def matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def check_choices(target: str | None, plan: StrPath | None, overrides: Sequence[Override]) -> None:
+def check_choices(target: str | None, plan: StrPath | None, runtime: str | None, overrides: Sequence[Override]) -> None:
     if target is not None and target not in TARGETS:
         raise UsageError(f"there is no target {target!r}; use one of {', '.join(TARGETS)}")
     if plan == "":
@@ -47,6 +47,9 @@ def check_choices(target: str | None, plan: StrPath | None, overrides: Sequence[
     if target and plan:
         either = option("plan") + " or " + option("target")
         raise UsageError("a plan takes the place of a target; give " + either + ", not both")
+    if runtime is not None and (target or plan):
+        other = option("target" if target else "plan")
+        raise UsageError(option("runtime") + " asks a build for its layouts, and " + other + " names others; drop one")
     for override in overrides:
         if override.family != RAW and override.family not in FAMILIES:
             raise UsageError(f"there is no layout family {override.family!r}; use one of {', '.join(FAMILIES)}, {RAW}")
@@ -73,11 +76,17 @@ def _changes_nothing(override: Override) -> str:
 
 
 def make_manifest(
-    source: ModelSource, target: str | None = None, plan: StrPath | None = None, overrides: Sequence[Override] = ()
+    source: ModelSource,
+    target: str | None = None,
+    plan: StrPath | None = None,
+    overrides: Sequence[Override] = (),
+    wishes: Target | None = None,
 ) -> Planned:
-    """Of several overrides that fit a tensor, the last wins."""
+    """Follow a runtime's wishes, a plan or a target. Of several overrides that fit a tensor, the last wins."""
     warnings = list(source.warnings)
-    if plan:
+    if wishes:
+        target, choose = RUNTIME, wishes
+    elif plan:
         target = PLAN
         choose, about_the_plan = read_plan(plan, source.records)
         warnings += about_the_plan

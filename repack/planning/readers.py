@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from repack.formats.messages import joined, option
-from repack.planning.targets import CPU_TARGETS, PLAN, api_of, is_for_llama_cpp
+from collections.abc import Iterable
+
+from repack.formats.messages import option
+from repack.planning.targets import PLAN, RUNTIME, api_of, is_for_a_cpu, is_for_llama_cpp
 
 _API_NAMES = {"opencl": "OpenCL", "vulkan": "Vulkan"}
 _PROCESSORS = {
@@ -12,15 +14,15 @@ _PROCESSORS = {
     "llama.cpp-i8mm": "an Arm CPU with i8mm",
     "llama.cpp-1.0-adreno8": "an Adreno 830",
     PLAN: "the device that wrote the plan",
+    RUNTIME: "a machine and a build like those that were asked",
 }
 
 
-def read_by(target: str) -> str:
+def read_by(target: str, layout_ids: Iterable[str]) -> str:
     if is_for_llama_cpp(target):
-        return f"llama.cpp 1.0 with repack's patch, on {_PROCESSORS[target]}"
-    first, *others = CPU_TARGETS
-    targets = joined(", ", [option("target", first), *others[:-1]]) + f" or {others[-1]}"
+        reader = "under `repack run`" if is_for_a_cpu(target, layout_ids) else "1.0 with repack's patch"
+        return f"llama.cpp {reader}, on {_PROCESSORS[target]}"
     return (
-        f"repack's own {_API_NAMES[api_of(target)]} kernels; llama.cpp would rebuild these layouts in memory at each"
-        " load, so for it convert with " + targets
+        f"repack's own {_API_NAMES[api_of(target)]} kernels; under `repack run`, llama.cpp would rebuild these layouts"
+        " in memory at each load, so for it convert with " + option("runtime") + " and the folder of your build"
     )

@@ -144,9 +144,14 @@ def other_use(tensor: Record, model: ModelFacts) -> str | None:
     return None
 
 
+def is_routed(tensor: Record) -> bool:
+    """Tell by its name whether a router picks among the tensor's matrices."""
+    return bool(_EXPERTS.search(tensor.name))
+
+
 def matrix_role(tensor: Record) -> str:
     """What a tensor that the model multiplies by is to it."""
     if tensor.dims.experts > 1:
         # Others hold a matrix for each attention head, say. They have a bank's layout, but no router picks among them.
-        return "an expert bank" if _EXPERTS.search(tensor.name) else STACK
+        return "an expert bank" if is_routed(tensor) else STACK
     return "the tied output head" if tensor.name == EMBEDDING else "a matrix"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from repack.formats.container.records import Record
 from repack.formats.gguf.header import Header
@@ -14,6 +14,17 @@ from repack.formats.messages import Message
 from repack.planning.planner import OVERRIDDEN
 from repack.planning.roles import model_facts
 from repack.planning.targets import TARGETS, alternatives_to, api_of
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What a build does with a container under `repack run`. Together these are all of the source's tensor bytes."""
+
+    mapped_bytes: int  # used where they lie in the file
+    uploaded_bytes: int  # copied to a device as they lie
+    rebuilt_bytes: int  # converted at each load, which another container would spare
+    unmappable_bytes: int  # converted at each load, to a form that no container can hold
+    remedy: str | None = None  # for the rebuilt ones
 
 
 def percent(part: int, whole: int) -> str:

@@ -21,6 +21,7 @@ from repack.planning.roles import EMBEDDING, ModelFacts, matrix_role, why_no_mat
 DEFAULT_TARGET = "opencl"
 FULL_TARGET = "opencl-full"
 PLAN = "plan"  # stands for the target of a container that follows a plan
+RUNTIME = "runtime"  # and of one that has the layouts that a build asked for
 
 
 class Choice(NamedTuple):
@@ -101,12 +102,12 @@ TARGETS: dict[str, Target] = {**OWN_TARGETS, "llama.cpp-1.0-adreno8": _for_adren
 
 
 def is_for_llama_cpp(target: str) -> bool:
-    return target == PLAN or target.startswith("llama.cpp-")
+    return target in (PLAN, RUNTIME) or target.startswith("llama.cpp-")
 
 
 def is_for_a_cpu(target: str, layout_ids: Iterable[str]) -> bool:
-    """Whether llama.cpp is meant to run such a container on a CPU. A plan shows that only by its layouts."""
-    if target == PLAN:
+    """Whether llama.cpp is meant to run such a container on a CPU. Where it was asked, only the layouts show that."""
+    if target in (PLAN, RUNTIME):
         return all(LAYOUTS[layout].is_for_a_cpu for layout in layout_ids if layout != RAW)
     return target in CPU_TARGETS
 

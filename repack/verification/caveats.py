@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from repack.formats.messages import Message, option
+from repack.formats.messages import option
 from repack.kernels.device import DeviceInfo
 from repack.planning.targets import is_for_a_cpu, is_for_llama_cpp
 from repack.verification.reports import Verification
-
-_RUNNER = Message("`repack.agent_source(ggml=True)`", "`repack agent --ggml`")
 
 
 def why_no_gpu(info: DeviceInfo) -> str:
@@ -37,8 +35,8 @@ def caveats(report: Verification) -> Iterator[str]:
         yield "No kernel ran, so no device was tested."
     if report.ok and is_for_llama_cpp(target) and not in_a_runtime:
         yield (
-            "llama.cpp's own kernels were not run. To check them, build the runner that " + _RUNNER + " gives against"
-            " your llama.cpp, and verify again with " + option("runtime", "./runner") + "."
+            "llama.cpp's own kernels were not run. To check them, verify again with " + option("runtime") + " and the"
+            " folder of your build."
         )
     if report.device and not report.gpu_tested and not is_for_a_cpu(target, [each.layout for each in report.tensors]):
         yield _gpu_caveat(report.devices)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from repack.formats.container.records import Record
 from repack.formats.gguf.header import Header
 from repack.kernels.device import DeviceInfo
+from repack.planning.shares import Loading
 from repack.storage.health import Signs
 from repack.verification.options import VerifyOptions
 from repack.verification.reports import Failure, Fit, Sensitivity
@@ -55,6 +56,7 @@ class Findings:
     kernels: list[str] = field(default_factory=list)
     dot_product: str | None = None
     fit: Fit | None = None
+    loading: Loading | None = None
     sensitivity: Sensitivity | None = None
     what_could_pass: str | None = None  # the sensitivity, in words
 

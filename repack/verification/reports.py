@@ -7,6 +7,7 @@ from pathlib import Path
 
 from repack.formats.release import VERSION
 from repack.kernels.device import DeviceInfo
+from repack.planning.shares import Loading
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class Verification:
     repack_version: str = VERSION
     seconds: float = field(default=0.0, compare=False)
     caveats: tuple[str, ...] = ()  # what was not tested, such as a GPU or llama.cpp's own kernels
+    loading: Loading | None = None  # of a container, by a runtime
 
 
 @dataclass(frozen=True)

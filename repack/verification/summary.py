@@ -86,4 +86,5 @@ def summarize(findings: Findings) -> Verification:
         ),
         sensitivity=findings.sensitivity if ok else None,
         target=findings.target,
+        loading=findings.loading,
     )

@@ -196,7 +196,7 @@ def test_notes_and_warnings(case):
 
 def test_convert_says_what_reads_its_result():
     own = command("convert", "grows.gguf", "--dry-run").out
-    assert re.search(r"^read by: repack's own OpenCL kernels; llama.cpp .* --target llama.cpp-avx2", own, re.M)
+    assert re.search(r"^read by: repack's own OpenCL kernels; .* llama.cpp .* --runtime", own, re.M)
     for target in TARGETS:
         said = repack.convert("grows.gguf", target=target, dry_run=True).read_by
         assert said.startswith("llama.cpp") == target.startswith("llama.cpp")

@@ -3,6 +3,15 @@
  *   FLIP_IN_UPLOAD=B   the lowest bit of byte B of the weights changes on its way in
  *   UNSIGNED_SCALES=1  no fault: an nvfp4 scale with its top bit set, which is invalid, counts as zero
  *   WRONG_AT_N=N       with that many tokens, the last result is zero
+ *   WRONG_FROM_TOKEN=T, WRONG_WITH_PRECISION=1, WRONG_IF_PERMUTED=1, WRONG_IF_COPIED=1, WRONG_LOOKUP=1, WRONG_ON=NAME
+ *                      the same with more tokens than T, if the graph sets a precision, and so on
+ *   FIRST_SEQUENCE=1   only the first sequence of a matrix's activations gets results
+ *   F16_RESULTS=1      results beyond 65,504 are infinite
+ *   OVERRUN_AT_N=N     it writes three floats past the result's end
+ *   STRAY_ROWS=1       for one token, a bank with short rows writes them in fours, over the next pick's first
+ *   ONLY_TENSOR=NAME, ONLY_TYPE=NAME   the faults above spare the others
+ *   OFFLOADS=1         no fault: the CPU acts as a GPU that takes the host's products from 32 tokens on
+ *   HIDES_PLANES=1     no fault: a patched build acts as a stock one
  *   CRASH_AT_N=N, HANG_AT_N=N, DECLINE_AT_N=N
  *   DECLINE_TYPE=NAME  no product of that type is supported
  *   TAKES_PLANES=1     no fault: it takes q8_0 as the planes of `soa`, as a patched llama.cpp may
@@ -12,6 +21,7 @@
 #include "../../integrations/llama.cpp/overlay/ggml/include/ggml-planes.h"
 
 #include <ggml-backend.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -19,17 +29,53 @@
 void __real_ggml_backend_tensor_set(struct ggml_tensor *, const void *, size_t, size_t);
 enum ggml_status __real_ggml_backend_graph_compute(ggml_backend_t, struct ggml_cgraph *);
 bool __real_ggml_backend_dev_supports_op(ggml_backend_dev_t, const struct ggml_tensor *);
+bool __real_ggml_backend_dev_offload_op(ggml_backend_dev_t, const struct ggml_tensor *);
+bool __real_ggml_backend_buft_is_host(ggml_backend_buffer_type_t);
 void *__real_ggml_backend_reg_get_proc_address(ggml_backend_reg_t, const char *);
 
+static int64_t tokens_of(const struct ggml_tensor *product) {
+    return product->ne[product->op == GGML_OP_MUL_MAT_ID ? 2 : 1];
+}
+
 static bool applies(const char *fault, const struct ggml_tensor *product) {
-    const int64_t tokens = product->ne[product->op == GGML_OP_MUL_MAT_ID ? 2 : 1];
-    return getenv(fault) && atoll(getenv(fault)) == tokens;
+    return getenv(fault) && product->op != GGML_OP_GET_ROWS && atoll(getenv(fault)) == tokens_of(product);
+}
+
+static bool names(const char *setting, const char *name) { return getenv(setting) && !strcmp(getenv(setting), name); }
+
+static bool is_spared(const struct ggml_tensor *weights) {
+    return (getenv("ONLY_TENSOR") && !names("ONLY_TENSOR", weights->name)) ||
+           (getenv("ONLY_TYPE") && !names("ONLY_TYPE", ggml_type_name(weights->type)));
+}
+
+static bool loses_last_result(ggml_backend_t backend, const struct ggml_tensor *product) {
+    if (product->op == GGML_OP_GET_ROWS) return getenv("WRONG_LOOKUP");
+    const bool is_copied = ggml_backend_buffer_get_usage(product->src[0]->buffer) == GGML_BACKEND_BUFFER_USAGE_COMPUTE;
+    return applies("WRONG_AT_N", product) || names("WRONG_ON", ggml_backend_name(backend)) ||
+           (getenv("WRONG_FROM_TOKEN") && tokens_of(product) > atoll(getenv("WRONG_FROM_TOKEN"))) ||
+           (getenv("WRONG_WITH_PRECISION") && product->op_params[0]) ||
+           (getenv("WRONG_IF_PERMUTED") && ggml_is_permuted(product->src[1])) ||
+           (getenv("WRONG_IF_COPIED") && is_copied);
+}
+
+static void spoil(ggml_backend_t backend, struct ggml_tensor *product) {
+    float *y = product->data;
+    const int64_t count = ggml_nelements(product), rows = product->ne[0], first_sequence = rows * product->ne[1];
+    if (loses_last_result(backend, product)) y[count - 1] = 0;
+    if (applies("OVERRUN_AT_N", product)) memset(y + count, 0, 3 * sizeof *y);
+    if (getenv("FIRST_SEQUENCE") && product->op == GGML_OP_MUL_MAT && product->src[0]->ne[2] == 1)
+        memset(y + first_sequence, 0, (size_t)(count - first_sequence) * sizeof *y);
+    for (int64_t i = 0; getenv("F16_RESULTS") && i < count; i++) {
+        if (fabsf(y[i]) > 65504) y[i] *= INFINITY;
+    }
+    const bool is_short_bank = product->op == GGML_OP_MUL_MAT_ID && product->src[0]->ne[0] <= 512;
+    if (getenv("STRAY_ROWS") && is_short_bank && tokens_of(product) == 1 && rows % 4 && count > rows) y[rows] = 0;
 }
 
 void __wrap_ggml_backend_tensor_set(struct ggml_tensor *tensor, const void *data, size_t offset, size_t size) {
     unsigned char *bytes = memcpy(malloc(size), data, size);
     const char *flipped = getenv("FLIP_IN_UPLOAD");
-    if (flipped && ggml_is_quantized(tensor->type)) bytes[atoll(flipped)] ^= 1;
+    if (flipped && ggml_is_quantized(tensor->type) && !is_spared(tensor)) bytes[atoll(flipped)] ^= 1;
     if (getenv("UNSIGNED_SCALES") && strcmp(ggml_type_name(tensor->type), "nvfp4") == 0) {
         enum { SCALES = 4, BLOCK = 36 };
         for (size_t i = 0; i < size; i++) {
@@ -45,10 +91,16 @@ enum ggml_status __wrap_ggml_backend_graph_compute(ggml_backend_t backend, struc
     if (applies("CRASH_AT_N", product)) GGML_ABORT("a planted crash");
     while (applies("HANG_AT_N", product)) sleep(1);
     const enum ggml_status status = __real_ggml_backend_graph_compute(backend, graph);
-    const float zero = 0;
-    if (applies("WRONG_AT_N", product))
-        __real_ggml_backend_tensor_set(product, &zero, ggml_nbytes(product) - sizeof zero, sizeof zero);
+    if (!is_spared(product->src[0])) spoil(backend, product);
     return status;
+}
+
+bool __wrap_ggml_backend_dev_offload_op(ggml_backend_dev_t device, const struct ggml_tensor *product) {
+    return getenv("OFFLOADS") ? tokens_of(product) >= 32 : __real_ggml_backend_dev_offload_op(device, product);
+}
+
+bool __wrap_ggml_backend_buft_is_host(ggml_backend_buffer_type_t type) {
+    return !getenv("OFFLOADS") && __real_ggml_backend_buft_is_host(type);
 }
 
 bool __wrap_ggml_backend_dev_supports_op(ggml_backend_dev_t device, const struct ggml_tensor *product) {
@@ -84,5 +136,6 @@ static bool set_planes(struct ggml_tensor *tensor, const struct ggml_plane *plan
 void *__wrap_ggml_backend_reg_get_proc_address(ggml_backend_reg_t registry, const char *name) {
     static struct ggml_planes_api api = {family, set_planes, NULL};
     if (getenv("TAKES_PLANES") && strcmp(name, GGML_PLANES_API_NAME) == 0) return &api;
+    if (getenv("HIDES_PLANES") && strcmp(name, GGML_PLANES_API_NAME) == 0) return NULL;
     return __real_ggml_backend_reg_get_proc_address(registry, name);
 }

@@ -1,38 +1,55 @@
-"""Builds the runner against the llama.cpp of the tests, and gives the --runtime commands that start it."""
+"""Gives what --runtime takes: the llama.cpp of the tests as it is, or a runner in which faults are planted."""
 
 import shlex
 
+from repack.kernels.ggml.session import SHIPPED_RUNNER
 from support.agent import STRICT, TESTS, build
 from support.llama_cpp import llama_cpp, llama_cpp_prefix
+from support.llama_loader import built_folder
+from support.requirements import require
 
-RUNNER_SOURCE = TESTS.parent / "kernels" / "ggml" / "runner.c"
+RUNNER_SOURCE = TESTS.parent / "kernels" / "ggml" / "runner" / "main.c"
 _WRAPPED = (
     "ggml_backend_tensor_set",
     "ggml_backend_graph_compute",
     "ggml_backend_dev_supports_op",
+    "ggml_backend_dev_offload_op",
+    "ggml_backend_buft_is_host",
     "ggml_backend_reg_get_proc_address",
 )
+_ONE_THREAD = ("--threads", "1")  # ggml's threads spin while they wait, and other tests need the cores
 
 
-def ggml_flags():
-    include, lib = llama_cpp("include/ggml-backend.h").parent, llama_cpp("lib/libggml.*").parent
+def plain_libraries():
+    """conda-forge's, which repack nothing on x86, and have BLAS."""
+    return llama_cpp("lib/libggml.*").parent
+
+
+def repacking_libraries():
+    """The patched build, which is compiled for this CPU."""
+    return built_folder() / "build" / "bin"
+
+
+def link_flags(libraries):
     # The libraries may need newer ones than the system has, which lie beside them.
-    return "-isystem", str(include), f"-L{lib}", f"-Wl,-rpath,{lib}", "-lggml", "-lggml-base", "-pthread"
+    return f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lggml", "-lggml-base", "-pthread"
 
 
-def _command(program, options, settings):
-    """With one thread, since ggml's threads spin while they wait, and other tests need the cores."""
-    backends = next(llama_cpp_prefix().glob("*/libggml-cpu*")).parent
-    variables = [f"{name}={value}" for name, value in settings.items()]
-    return shlex.join(["env", *variables, str(program), "--threads", "1", "--backends", str(backends), *options])
+def runtime(*options, libraries=None):
+    require(SHIPPED_RUNNER.exists(), "the runner, which is compiled when repack is installed")
+    return shlex.join([str(libraries or plain_libraries()), *_ONE_THREAD, *options])
 
 
-def runtime(*options):
-    return _command(build("cc", RUNNER_SOURCE, *STRICT, *ggml_flags()), options, {})
-
-
-def faulty_runtime(*options, **faults):
-    """See faulty_ggml.c for the faults."""
+def faulty_runtime(*options, repacking=False, **faults):
+    """See faulty_ggml.c for the faults. This runner is linked with its ggml, and sends its data in frames."""
+    if repacking:
+        libraries = backends = repacking_libraries()
+        include = built_folder() / "llama.cpp" / "ggml" / "include"
+    else:
+        libraries, include = plain_libraries(), llama_cpp("include/ggml-backend.h").parent
+        backends = next(llama_cpp_prefix().glob("*/libggml-cpu*")).parent
+    planted = build("cc", TESTS / "support" / "faulty_ggml.c", "-c", "-isystem", str(include))
     wraps = [f"-Wl,--wrap={function}" for function in _WRAPPED]
-    program = build("cc", RUNNER_SOURCE, str(TESTS / "support" / "faulty_ggml.c"), *wraps, *ggml_flags())
-    return _command(program, options, faults)
+    program = build("cc", RUNNER_SOURCE, *STRICT, str(planted), *wraps, *link_flags(libraries))
+    variables = [f"{name}={value}" for name, value in faults.items()]
+    return shlex.join(["env", *variables, str(program), *_ONE_THREAD, "--backends", str(backends), *options])

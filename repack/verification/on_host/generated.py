@@ -15,7 +15,8 @@ from repack.execution.workplace import Workplace
 from repack.formats.arrays import Array
 from repack.formats.geometry import Dims
 from repack.formats.types import TYPES, BlockType
-from repack.kernels.ggml.device import DeclinedError, TensorSpec
+from repack.kernels.ggml.calls import TensorSpec
+from repack.kernels.ggml.device import DeclinedError
 from repack.verification.findings import ProofResult
 from repack.verification.on_host.ggml_examiner import GgmlExaminer
 from repack.verification.on_host.model_file import Contents
@@ -53,7 +54,7 @@ class GgmlProof:
     def __call__(self, place: Workplace) -> ProofResult:
         examiner, declined, was_taken = GgmlExaminer(place.ggml()), [], False
         for seed, spec in enumerate(_specs(self.layout)):
-            if spec.operation != self.product:
+            if spec.operation.name != self.product:
                 continue
             where = f"in the shape {list(spec.dims if spec.picks else spec.dims[1:])}"
             contents = Contents(valid_blocks(spec.type, spec.dims))

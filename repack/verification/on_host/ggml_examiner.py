@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from repack.formats.arrays import Array
 from repack.formats.container.records import Record
-from repack.kernels.ggml.device import DeclinedError, GgmlDevice, GgmlMatrix, TensorSpec
+from repack.kernels.ggml.calls import TensorSpec
+from repack.kernels.ggml.device import DeclinedError, GgmlDevice
+from repack.kernels.ggml.matrix import GgmlMatrix
 from repack.verification.cases import Bank
 from repack.verification.on_host.checker import BATCHES, Checker
 from repack.verification.on_host.model_file import Contents
@@ -67,11 +69,11 @@ class GgmlExaminer:
             self._known[kind] = known._replace(contracts=known.contracts[known.contracts.index(met) :])
         failures = tuple(dataclasses.replace(failure, kernel=matrix.label) for failure in checker.failures)
         return Examined(
-            checker.checks, failures, checker.sensitivity(), matrix.buffer_type, matrix.took_planes, known.batches
+            checker.checks, failures, checker.sensitivity(), matrix.home.buffer_type, matrix.took_planes, known.batches
         )
 
     def _batches_taken(self, matrix: GgmlMatrix) -> list[int]:
-        taken = [tokens for tokens in BATCHES if matrix.takes(tokens)]
+        taken = [tokens for tokens in BATCHES if matrix.backend_for(tokens)]
         if not taken:
             raise DeclinedError(f"the backend declines this product at every N up to {BATCHES[-1]}")
         if declined := set(BATCHES) - set(taken):

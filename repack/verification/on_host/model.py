@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 
 from repack.execution.progress import Meter, Progress
 from repack.execution.workplace import Workplace
 from repack.formats.container.records import Record
 from repack.formats.errors import DamagedError, NoDeviceError, UsageError
-from repack.formats.messages import message_of, option
+from repack.formats.messages import invocation, message_of, option
 from repack.kernels.ggml.device import DeclinedError, GgmlDevice
+from repack.planning.loading import count_loading
+from repack.planning.shares import Loading
+from repack.planning.wishes import Wishes
 from repack.storage.source import Source
 from repack.verification.findings import Findings
 from repack.verification.on_host.checker import BATCHES
@@ -83,6 +87,16 @@ def _multiply_all(
     findings.what_could_pass = describe_sensitivity(findings.sensitivity, batches, has_codes)
 
 
+def _loading(model: ModelFile, device: GgmlDevice, options: VerifyOptions) -> Loading:
+    loading = count_loading(model.records, Wishes(device, model.header, model.records))
+    if not loading.rebuilt_bytes:
+        return loading
+    path, on = options.path, options.on
+    stem = path.name.removesuffix(".zst").removesuffix(".rpk")
+    arguments = {"output": str(path.with_name(f"{stem}-here.rpk")), "runtime": on.runtime, "device": on.device}
+    return dataclasses.replace(loading, remedy=invocation("convert", str(path), **arguments))
+
+
 def verify_in_runtime(options: VerifyOptions, progress: Progress | None) -> Verification:
     """Verify a model with a runtime. The host checks the file first, so the runtime is never blamed for damage."""
     with contextlib.ExitStack() as cleanup:
@@ -101,6 +115,7 @@ def verify_in_runtime(options: VerifyOptions, progress: Progress | None) -> Veri
             if findings.failures:
                 return turned_away(findings)
             stored.check_on_host(progress)
+            findings.loading = _loading(model, device, options)
         if not findings.has_failures:
             _multiply_all(findings, model, chosen, device, progress)
     return summarize(findings)

@@ -13,7 +13,8 @@ import numpy as np
 from repack.formats.arrays import Array
 from repack.formats.container.records import Record
 from repack.formats.gguf.header import Header
-from repack.kernels.ggml.device import StoredPlanes, TensorSpec
+from repack.kernels.ggml.calls import TensorSpec
+from repack.kernels.ggml.device import StoredPlanes
 from repack.model import read_tensor, source_rows
 from repack.planning.roles import STACK, has_foreign_names, matrix_role, model_facts, other_use
 from repack.storage.container import Container

@@ -1,7 +1,5 @@
 """`verify --runtime`, against llama.cpp's CPU backend: as it is, and with faults planted in it."""
 
-import subprocess
-
 import gguf
 import numpy as np
 import pytest
@@ -14,7 +12,7 @@ from support.agent import agent
 from support.commands import command
 from support.containers import flip
 from support.gguf_files import write_gguf
-from support.runner import faulty_runtime, ggml_flags, runtime
+from support.runner import faulty_runtime, runtime
 from support.tensors import Weights, weights
 
 MATRIX, BANK = "blk.0.attn_q.weight", "blk.0.ffn_down_exps.weight"
@@ -57,15 +55,6 @@ def test_a_damaged_gguf_fails_and_the_runtime_is_not_blamed(damage, model):
     model.write_bytes(data)
     run = verify(model, runtime())
     assert (run.code, "[health]" in run.out, "The model is damaged" in run.out) == (1, True, True)
-
-
-def test_the_printed_source_builds_alone_and_lists_its_devices(tmp_path):
-    flags = ggml_flags()
-    (tmp_path / "runner.c").write_text(command("agent", "--ggml").out)
-    subprocess.run(["cc", "runner.c", *flags, "-o", "runner"], cwd=tmp_path, check=True)
-    cpu = next(info for info in repack.devices(runtime=runtime()).devices if info.name == "CPU")
-    assert (cpu.api, cpu.type) == ("ggml", "cpu") and cpu.platform.startswith("CPU backend of ggml ")
-    assert "usage: runner" in subprocess.run([tmp_path / "runner", "--fast"], capture_output=True, text=True).stderr
 
 
 @pytest.mark.slow
@@ -155,7 +144,7 @@ def test_wrong_devices_commands_and_flags_are_explained(model):
         (command("verify", model, "--runtime", runtime(), "--device", "CUDA7"), 4, "no device 'CUDA7'; it has"),
         (verify(model, "./no-such-runner"), 4, "cannot start"),
         (verify(model, agent()), 4, "--via"),
-        (command("devices", "--via", runtime()), 4, "--runtime"),
+        (command("devices", "--via", faulty_runtime()), 4, "--runtime"),
         (verify(model, runtime(), "--portable"), 2, "do not go together"),
         (verify(model, runtime(), "--expect", "0" * 32), 2, "is a plain GGUF"),
         (command("verify", model), 3, "--runtime"),

@@ -1,0 +1,108 @@
+"""How llama.cpp's graphs call each tensor of a model. Backends choose their kernels by all of this."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from repack.formats.container.records import Record
+from repack.formats.geometry import Dims
+from repack.formats.gguf.header import Header
+from repack.kernels.ggml.calls import Form, LeastPrecision, TensorSpec
+from repack.planning.roles import EMBEDDING, has_foreign_names, is_reshaped_at_load, is_routed, model_facts, other_use
+
+_USUAL_PICKS = 8
+_SECOND_PRODUCT = "down"  # in the name of the bank that takes the results of the others, a row for each pick
+_LAYER = re.compile(r"blk\.\d+\.")
+
+# A layer with one of these keeps a state for each sequence, so its activations have an axis for the sequences.
+_RECURRENT = re.compile(r"\.(ssm_|shortconv|time_mix_)")
+_LIGHTNING_ARCHITECTURE, _LIGHTNING_TENSOR = "minimax-01", "attn_qkv.weight"
+
+# The graphs of src/models that ask for wider sums: the architectures, their tensors, and the precision.
+_ACCUMULATORS = (
+    (("glm4", "glm4moe", "jais2"), ("attn_output", "ffn_down", "ffn_down_shexp"), LeastPrecision.BF16),
+    (("inkling2", "inkling2_loop"), ("output", "ffn_gate_inp"), LeastPrecision.F32),
+    (("deepseek41",), ("ffn_gate_inp",), LeastPrecision.F32),
+)
+_SQRT_SOFTPLUS = 4  # the gating function whose router is summed in f32
+_USUAL_ROPE_COLUMNS = 64
+
+
+def _layer_of(name: str) -> str | None:
+    found = _LAYER.match(name)
+    return found[0] if found else None
+
+
+def _role_of(name: str) -> str:
+    return name.removeprefix(_layer_of(name) or "").removesuffix(".weight")
+
+
+class ModelCalls:
+    def __init__(self, header: Header, records: list[Record]) -> None:
+        self._header, self.facts = header, model_facts(header, records)
+        self._form_of_layer = self._forms_for_sequences(records)
+        self._wider_activations = self._names_without_four_bits()
+
+    def _count(self, key: str) -> int | None:
+        value = self._header.scalar(f"{self.facts.architecture}.{key}")
+        return value if type(value) is int and value > 0 else None
+
+    def _forms_for_sequences(self, records: Sequence[Record]) -> dict[str | None, Form]:
+        names = [record.name for record in records if _layer_of(record.name)]
+        if self.facts.architecture == _LIGHTNING_ARCHITECTURE:
+            return {_layer_of(name): Form.FOUR_AXES for name in names if name.endswith(_LIGHTNING_TENSOR)}
+        return {_layer_of(name): Form.THREE_AXES for name in names if _RECURRENT.search(name)}
+
+    def _names_without_four_bits(self) -> set[str]:
+        keys = "general.tensor_extra.name", "general.tensor_extra.prec_a4"
+        names, allowed = (self._header.get(key) if key in self._header.entries else None for key in keys)
+        if not isinstance(names, list) or not isinstance(allowed, list):
+            return set()
+        return {name for name, is_allowed in zip(names, allowed, strict=False) if not is_allowed}
+
+    def _accumulator(self, record: Record) -> LeastPrecision:
+        role = _role_of(record.name)
+        for architectures, roles, precision in _ACCUMULATORS:
+            if self.facts.architecture in architectures and role in roles:
+                return precision
+        if role == "ffn_gate_inp" and self._count("expert_gating_func") == _SQRT_SOFTPLUS:
+            return LeastPrecision.F32
+        return LeastPrecision.BF16 if record.type.name == "nvfp4" else LeastPrecision.ANY
+
+    def why_no_product(self, record: Record) -> str | None:
+        """Say why the model does not multiply by a tensor, or why ggml could not."""
+        if len(record.shape) < 2:
+            return "a vector"
+        if len(record.shape) > 3 or not record.weights:
+            return "empty, or with four axes or more"
+        if not record.type.has_whole_rows(record.shape):
+            return "its rows are not whole blocks"
+        return other_use(record, self.facts)
+
+    def _stack(self, record: Record, dims: Dims) -> TensorSpec:
+        """Attention permutes the activations of its stacks, but for the values' when it is not flash attention."""
+        spec, role = TensorSpec(record.name, record.type, dims), _role_of(record.name)
+        if role == "attn_k_b":  # it meets the part of each query that comes before the rotated one
+            padding = self._count("rope.dimension_count") or _USUAL_ROPE_COLUMNS
+            return spec._replace(forms=(Form.TOKEN_BY_TOKEN,), head_padding=min(padding, dims.columns))
+        if role == "attn_v_b":
+            return spec._replace(forms=(Form.TOKEN_BY_TOKEN, Form.PLAIN))
+        return spec._replace(forms=(Form.TOKEN_BY_TOKEN,)) if is_reshaped_at_load(record) else spec
+
+    def spec(self, record: Record) -> TensorSpec:
+        """Describe the product with a tensor that has one."""
+        name, dims = record.name, record.dims
+        groups = self._count("attention.output_group_count") or 1
+        if is_reshaped_at_load(record) and dims.experts == 1 and dims.rows % groups == 0:
+            dims = Dims(groups, dims.rows // groups, dims.columns)
+        spec = TensorSpec(name, record.type, dims, is_looked_up=name == EMBEDDING)
+        if len(record.shape) == 3 and (is_routed(record) or has_foreign_names([record])):
+            picks = min(self._count("expert_used_count") or _USUAL_PICKS, dims.experts)
+            spec = spec._replace(picks=picks, row_per_pick=_SECOND_PRODUCT in name)
+        elif dims.experts > 1:
+            return self._stack(record, dims)
+        elif (form := self._form_of_layer.get(_layer_of(name))) and not _role_of(name).startswith("ffn_"):
+            spec = spec._replace(forms=(Form.PLAIN, form))
+        activations = LeastPrecision.Q8 if name in self._wider_activations else LeastPrecision.ANY
+        return spec._replace(accumulator=self._accumulator(record), activations=activations)
