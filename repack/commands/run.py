@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def _find(program: str, environment: Mapping[str, str]) -> Path:
     if found := shutil.which(program, path=environment.get("PATH")):
         return Path(found)
-    if os.path.isfile(program) and os.sep not in program:
+    if shutil.which(program, path=os.curdir):
         raise UsageError(f"{program}: is not on the PATH; if it is the program in this folder, write ./{program}")
     if os.path.exists(program):
         raise UsageError(f"{program}: is no program; name llama.cpp's first, as in: repack run llama-cli -m model.rpk")

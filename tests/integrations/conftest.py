@@ -1,5 +1,6 @@
-"""Programs on the C library and on the patched llama.cpp, and a model for the latter."""
+"""Programs on the C library and on llama.cpp, patched and not, and a model for the latter."""
 
+import functools
 import subprocess
 from pathlib import Path
 
@@ -7,7 +8,14 @@ import pytest
 
 import repack
 from support import c_library
-from support.llama_loader import LOGITS_SOURCE, assert_telling_logits, link_with_llama, run_logits
+from support.llama_loader import (
+    LOGITS_SOURCE,
+    assert_telling_logits,
+    built_folder,
+    link_with_llama,
+    preloading,
+    run_logits,
+)
 from support.requirements import require_compiler
 from support.tiny_models import write_mixed_model
 
@@ -62,6 +70,34 @@ def llama(loader_folder):
         return run_logits([program, *options], model, loader_folder / "logits.bin", **variables)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def link_stock(tmp_path_factory):
+    """Compiles a C file against the unpatched llama.cpp, once."""
+
+    @functools.cache
+    def link(code, *flags):
+        return link_with_llama(code, tmp_path_factory.mktemp("stock"), *flags, build=built_folder("stock"))
+
+    return link
+
+
+@pytest.fixture(scope="session")
+def preloaded(link_stock, loader_folder):
+    """As `llama`, but unpatched, and with the library of `repack run`."""
+
+    def run(model, *options, **variables):
+        command = [link_stock(LOGITS_SOURCE), *options]
+        return run_logits(command, model, loader_folder / "logits.bin", **(preloading() | variables))
+
+    return run
+
+
+@pytest.fixture(scope="session", params=["patched", "preloaded"])
+def either(request):
+    """`llama` and `preloaded` in turn, for what must hold of both."""
+    return request.getfixturevalue("llama" if request.param == "patched" else "preloaded")
 
 
 @pytest.fixture(scope="session")

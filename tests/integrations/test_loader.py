@@ -1,4 +1,4 @@
-"""The patched llama.cpp, on this machine's CPU. What it makes of the GGUF judges what it makes of each container."""
+"""llama.cpp with the patch, on this machine's CPU. What it makes of the GGUF judges what it makes of each container."""
 
 import os
 import re
@@ -48,9 +48,9 @@ def test_every_target_gives_the_logits_of_the_gguf(target, llama, source, stock,
 
 
 @pytest.mark.parametrize("family", usually(["noshuffle", "cpu8x4"], of=FAMILIES))
-def test_every_family_gives_the_logits_of_the_gguf(family, llama, source, stock, tmp_path):
+def test_every_family_gives_the_logits_of_the_gguf(family, either, source, stock, tmp_path):
     container = repack.convert(source, tmp_path / "model.rpk", layouts={"*": family}).output
-    assert_same_logits(llama(container), stock)
+    assert_same_logits(either(container), stock)
 
 
 def test_the_plan_has_the_layouts_that_ggml_says_it_makes(stock, planned):
@@ -75,9 +75,29 @@ def test_every_way_to_load_gives_the_same_logits(options, llama, stock, mixed):
     assert all(run.routes[:2])
 
 
-def test_one_tensor_is_counted_in_the_singular(llama, source, plan, tmp_path):
+def test_one_tensor_is_counted_in_the_singular(either, source, plan, tmp_path):
     container = repack.convert(source, tmp_path / "m.rpk", plan=plan, layouts={"blk.0.attn_q.weight": "soa"}).output
-    assert "rebuilding 1 tensor " in llama(container).log
+    assert "rebuilding 1 tensor " in either(container).log
+
+
+@pytest.mark.parametrize(
+    ("layouts", "options", "cause"),
+    [
+        ({"blk.0.attn_q.weight": "soa"}, [], "rebuilding 1 tensor "),
+        ({"blk.0.attn_q.weight": "raw"}, [], "the backend converts 1 tensor "),
+        ({}, ["-l", "none"], "Choose a load mode with mmap"),
+    ],
+    ids=["rebuilt", "converted", "copied"],
+)
+def test_weights_that_are_required_to_be_mapped_and_are_not_stop_the_load(
+    layouts, options, cause, either, source, plan, tmp_path
+):
+    container = repack.convert(source, tmp_path / "model.rpk", plan=plan, layouts=layouts).output
+    assert_refused(either(container, *options, REPACK_REQUIRE_MAPPED="1"), "model.rpk is refused", cause)
+
+
+def test_weights_that_are_mapped_meet_that_requirement(either, stock, planned):
+    assert_same_logits(either(planned, REPACK_REQUIRE_MAPPED="1"), stock)
 
 
 def test_without_repacking_the_interleaved_tensors_are_rebuilt(llama, source, planned):
@@ -87,14 +107,14 @@ def test_without_repacking_the_interleaved_tensors_are_rebuilt(llama, source, pl
 
 
 @pytest.mark.parametrize("plane", ["w", "q"], ids=["mapped", "rebuilt"])
-def test_a_changed_plane_that_is_not_checked_changes_the_logits(plane, llama, source, stock, plan, tmp_path):
+def test_a_changed_plane_that_is_not_checked_changes_the_logits(plane, either, source, stock, plan, tmp_path):
     name = "blk.0.attn_q.weight"
     layouts = {name: "soa"} if plane == "q" else {}
     container = repack.convert(source, tmp_path / "model.rpk", plan=plan, layouts=layouts).output
     start = plane_of(container, name, plane).offset
     for offset in range(start + 480, start + 544):  # the rounding of activations can hide a change to one weight
         flip(container, offset, bit=2)
-    run = llama(container, **SKIP_CHECKS)
+    run = either(container, **SKIP_CHECKS)
     differs = run.logits != stock.logits
     assert run.logits and differs
     assert "not checked for damage" in run.log
@@ -106,7 +126,7 @@ def test_a_changed_plane_that_is_not_checked_changes_the_logits(plane, llama, so
     ids=["mapped planes", "rebuilt", "mapped source"],
 )
 @pytest.mark.parametrize("mode", ["mmap", "none"])
-def test_check_tensors_covers_every_route(kind, family, plane, mode, llama, source, plan, tmp_path):
+def test_check_tensors_covers_every_route(kind, family, plane, mode, either, source, plan, tmp_path):
     """The NaN is the source's own, so the digests hold."""
     tensors = repack.inspect(source).tensors
     name = next(tensor.name for tensor in tensors if tensor.type == kind and tensor.name.startswith("blk."))
@@ -118,7 +138,7 @@ def test_check_tensors_covers_every_route(kind, family, plane, mode, llama, sour
         file.write(np.float16("nan").tobytes())
     container = repack.convert(spoiled, plan=plan, layouts=layouts, allow_damaged=True).output
     assert plane_of(container, name, plane)
-    assert_refused(llama(container, "-c", "-l", mode), f"tensor '{name}' has invalid data")
+    assert_refused(either(container, "-c", "-l", mode), f"tensor '{name}' has invalid data")
 
 
 def test_only_what_is_used_from_the_mapping_is_prefetched(llama, source, plan, tmp_path, monkeypatch):
@@ -156,9 +176,9 @@ def version_entry(version):
     ],
     ids=["version", "layout", "plane"],
 )
-def test_a_malformed_container_is_refused_with_its_cause(old, new, cause, llama, planned, tmp_path):
+def test_a_malformed_container_is_refused_with_its_cause(old, new, cause, either, planned, tmp_path):
     (tmp_path / "bad.rpk").write_bytes(resealed(planned.read_bytes().replace(old, new, 1)))
-    assert_refused(llama(tmp_path / "bad.rpk"), cause)
+    assert_refused(either(tmp_path / "bad.rpk"), cause)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +190,7 @@ def test_a_malformed_container_is_refused_with_its_cause(old, new, cause, llama,
     ],
     ids=["compressed", "half", "padding"],
 )
-def test_a_container_that_is_not_all_there_is_refused_with_its_cause(spoil, cause, llama, planned, tmp_path):
+def test_a_container_that_is_not_all_there_is_refused_with_its_cause(spoil, cause, either, planned, tmp_path):
     (tmp_path / "bad.rpk").write_bytes(spoil(planned.read_bytes()))
-    run = llama(tmp_path / "bad.rpk")
+    run = either(tmp_path / "bad.rpk")
     assert run.logits is None and cause in run.log

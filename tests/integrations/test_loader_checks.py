@@ -1,4 +1,4 @@
-"""The patched llama.cpp never runs damage, and says what happened to a file that it refuses."""
+"""Patched or preloaded, llama.cpp never runs damage, and says what happened to a file that it refuses."""
 
 import shutil
 import subprocess
@@ -60,26 +60,26 @@ def with_flipped_bit(container, name, plane, folder):
 
 @pytest.mark.parametrize("mode", LOAD_MODES)
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_flipped_bit_stops_the_load(route, mode, llama, mixed, tmp_path):
+def test_a_flipped_bit_stops_the_load(route, mode, either, mixed, tmp_path):
     name, plane = ROUTES[route]
-    run = llama(with_flipped_bit(mixed, name, plane, tmp_path), *mode.split())
+    run = either(with_flipped_bit(mixed, name, plane, tmp_path), *mode.split())
     assert_refused(run, f"mixed.rpk is damaged: tensor '{name}'", f"plane {plane}")
 
 
 @pytest.mark.parametrize("mode", ["mmap", "none"])
-def test_a_raw_tensor_is_checked_before_the_backend_converts_it(mode, llama, source, plan, tmp_path):
+def test_a_raw_tensor_is_checked_before_the_backend_converts_it(mode, either, source, plan, tmp_path):
     name = next(t.name for t in repack.inspect(source).tensors if t.type == "q4_0" and t.name.startswith("blk."))
     container = repack.convert(source, tmp_path / "model.rpk", plan=plan, layouts={name: "raw"}).output
-    assert llama(container, "-l", mode).routes[2] == 1
+    assert either(container, "-l", mode).routes[2] == 1
     flip(container, plane_of(container, name, "raw").offset)
-    assert_refused(llama(container, "-l", mode), f"is damaged: tensor '{name}'")
+    assert_refused(either(container, "-l", mode), f"is damaged: tensor '{name}'")
 
 
-def test_every_piece_of_a_mapped_tensor_is_checked(llama, tmp_path):
+def test_every_piece_of_a_mapped_tensor_is_checked(either, tmp_path):
     container = repack.convert(write_lazy_model(tmp_path / "model.gguf"), layouts={"*": "raw"}).output
     assert plane_of(container, LAZY_TABLE, "raw").nbytes > 4 << 20
     (tmp_path / "bad").mkdir()
-    assert_refused(llama(with_flipped_bit(container, LAZY_TABLE, "raw", tmp_path / "bad")), f"tensor '{LAZY_TABLE}'")
+    assert_refused(either(with_flipped_bit(container, LAZY_TABLE, "raw", tmp_path / "bad")), f"tensor '{LAZY_TABLE}'")
 
 
 def write_lazy_model(path):
@@ -114,58 +114,58 @@ def write_lazy_model(path):
 
 
 @pytest.mark.parametrize("mode", ["mmap", "none", "dio"])
-def test_a_lazily_read_tensor_is_checked(mode, llama, tmp_path):
+def test_a_lazily_read_tensor_is_checked(mode, either, tmp_path):
     source = write_lazy_model(tmp_path / "model.gguf")
     container = repack.convert(source, layouts={"*": "raw"}).output
-    run = llama(container, "-z", "-l", mode)
+    run = either(container, "-z", "-l", mode)
     assert "lazy read enabled" in run.log
-    assert_same_logits(run, llama(source, "-z", "-l", mode))
+    assert_same_logits(run, either(source, "-z", "-l", mode))
 
     flip(container, plane_of(container, LAZY_TABLE, "raw").offset)
-    assert_refused(llama(container, "-z", "-l", mode), f"is damaged: tensor '{LAZY_TABLE}'")
+    assert_refused(either(container, "-z", "-l", mode), f"is damaged: tensor '{LAZY_TABLE}'")
 
 
 @pytest.mark.parametrize("variables", [{}, SKIP_CHECKS], ids=["by default", "with the weights unchecked"])
-def test_a_changed_header_stops_the_load(variables, llama, planned, tmp_path):
+def test_a_changed_header_stops_the_load(variables, either, planned, tmp_path):
     layout = next(tensor.layout for tensor in repack.inspect(planned).tensors if tensor.layout.endswith(".q4_0"))
     other = "cpu4x8.q4_0" if layout != "cpu4x8.q4_0" else "cpu8x8.q4_0"
     (tmp_path / "bad.rpk").write_bytes(planned.read_bytes().replace(layout.encode(), other.encode(), 1))
-    assert_refused(llama(tmp_path / "bad.rpk", **variables), "its header does not match its digest")
+    assert_refused(either(tmp_path / "bad.rpk", **variables), "its header does not match its digest")
 
 
-def test_a_container_that_lost_its_version_is_not_run_as_a_gguf(llama, source, tmp_path):
+def test_a_container_that_lost_its_version_is_not_run_as_a_gguf(either, source, tmp_path):
     container = repack.convert(source, tmp_path / "model.rpk", layouts={"*": "raw"}).output
     flip(container, container.read_bytes().index(b"repack.format_version") + len("repack."))
-    assert_refused(llama(container), "is damaged")
+    assert_refused(either(container), "is damaged")
 
 
-def test_a_hole_in_the_last_tenth_stops_the_load(llama, planned, tmp_path):
+def test_a_hole_in_the_last_tenth_stops_the_load(either, planned, tmp_path):
     data = planned.read_bytes()
     (tmp_path / "bad.rpk").write_bytes(data[: len(data) * 9 // 10].ljust(len(data), b"\0"))
-    assert_refused(llama(tmp_path / "bad.rpk"), "unfinished download")
+    assert_refused(either(tmp_path / "bad.rpk"), "unfinished download")
 
 
-def test_only_a_one_skips_the_checks(llama, mixed, tmp_path):
-    run = llama(with_flipped_bit(mixed, *ROUTES["raw"], tmp_path), REPACK_SKIP_WEIGHT_CHECKS="0")
+def test_only_a_one_skips_the_checks(either, mixed, tmp_path):
+    run = either(with_flipped_bit(mixed, *ROUTES["raw"], tmp_path), REPACK_SKIP_WEIGHT_CHECKS="0")
     assert_refused(run, "is damaged")
 
 
 @pytest.mark.parametrize("mode", ["mmap", "none"])
-def test_skipping_the_checks_gives_the_same_logits(mode, llama, mixed, stock):
-    assert_same_logits(llama(mixed, "-l", mode, **SKIP_CHECKS), stock)
+def test_skipping_the_checks_gives_the_same_logits(mode, either, mixed, stock):
+    assert_same_logits(either(mixed, "-l", mode, **SKIP_CHECKS), stock)
 
 
-def test_an_edited_key_is_named_and_both_ways_to_change_it_work(llama, common_source, common, tmp_path):
-    wanted = llama(set_metadata(copy_of(common_source, tmp_path), EPSILON, 0.25))
-    differs = wanted.logits != llama(common_source).logits
+def test_an_edited_key_is_named_and_both_ways_to_change_it_work(either, common_source, common, tmp_path):
+    wanted = either(set_metadata(copy_of(common_source, tmp_path), EPSILON, 0.25))
+    differs = wanted.logits != either(common_source).logits
     assert differs
     edited = set_metadata(copy_of(common, tmp_path), EPSILON, 0.25)
-    assert_refused(llama(edited), f"the key '{EPSILON}' was changed", "--override-kv", "repack restore")
+    assert_refused(either(edited), f"the key '{EPSILON}' was changed", "--override-kv", "repack restore")
 
-    assert_same_logits(llama(common, "-k", f"{EPSILON}=0.25"), wanted)
+    assert_same_logits(either(common, "-k", f"{EPSILON}=0.25"), wanted)
 
     (restored,) = repack.restore(edited, tmp_path / "restored.gguf").outputs
-    assert_same_logits(llama(repack.convert(set_metadata(restored, EPSILON, 0.25)).output), wanted)
+    assert_same_logits(either(repack.convert(set_metadata(restored, EPSILON, 0.25)).output), wanted)
 
 
 def test_a_key_that_gguf_new_metadata_added_is_named(llama, common, tmp_path):
@@ -173,17 +173,17 @@ def test_a_key_that_gguf_new_metadata_added_is_named(llama, common, tmp_path):
     assert_refused(llama(edited), "the key 'tokenizer.chat_template' was added", "--chat-template-file")
 
 
-def test_the_pieces_of_llama_gguf_split_are_called_that(llama, common, tmp_path):
+def test_the_pieces_of_llama_gguf_split_are_called_that(either, common, tmp_path):
     pieces = c_library.split(common, tmp_path, most_tensors=12)
     assert len(pieces) > 1
     for piece in pieces:
-        assert_refused(llama(piece), "made of a repack container by llama-gguf-split", "repack restore")
+        assert_refused(either(piece), "made of a repack container by llama-gguf-split", "repack restore")
 
 
-def test_a_split_gguf_still_loads(llama, common_source, tmp_path):
+def test_a_split_gguf_still_loads(either, common_source, tmp_path):
     first, second, *_ = c_library.split(common_source, tmp_path, most_tensors=12)
-    assert_same_logits(llama(first), llama(common_source))
-    assert_refused(llama(second), "must be loaded with the first split")
+    assert_same_logits(either(first), either(common_source))
+    assert_refused(either(second), "must be loaded with the first split")
 
 
 def test_what_an_unpatched_llama_quantize_makes_is_called_that(llama, dump, common, tmp_path):

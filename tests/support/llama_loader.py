@@ -1,4 +1,4 @@
-"""Finds the patched llama.cpp that tools/llama-loader builds, runs it, and judges its runs."""
+"""Finds the patched and the stock llama.cpp that tools/llama-loader builds, runs them, and judges their runs."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import repack
 from support.llama_cpp import CACHE, INTEGRATION, llama_cpp_prefix
 from support.requirements import require
 
@@ -35,17 +36,23 @@ class Run(NamedTuple):
         return tuple(map(self.count, ["taking N", "rebuilding N", "the backend converts N"]))
 
     @property
+    def said(self):
+        """The lines that are repack's own."""
+        return [line for line in re.findall(r"repack: .*", self.log) if not line.startswith("repack: repack tensor")]
+
+    @property
     def repacked(self):
         """The layouts that ggml's CPU backend says it made at load, by tensor."""
         logged = re.findall(r"repack tensor (\S+) with (\w+)_(\d+x\d+)", self.log)
         return {name: f"cpu{form}.{kind.lower()}" for name, kind, form in logged}
 
 
-def built_folder():
-    if chosen := os.environ.get("LLAMA_LOADER_FOLDER"):
+def built_folder(kind="loader"):
+    """`kind` is "loader" for the patched build, or "stock"."""
+    if chosen := os.environ.get(f"LLAMA_{kind.upper()}_FOLDER"):
         return Path(chosen)
-    folder = CACHE / "llama.cpp-loader"
-    require((folder / "complete").exists(), "llama.cpp with the loader, which `make test` builds")
+    folder = CACHE / f"llama.cpp-{kind}"
+    require((folder / "complete").exists(), f"{folder.name}, which `make test` builds")
     return folder
 
 
@@ -56,9 +63,9 @@ def link_with_llama(code, folder, *flags, build=None, compiler="cc"):
     return link(code, folder, headers, build / "build" / "bin", *(flags or _LIBRARIES), compiler=compiler)
 
 
-def link_with_unpatched_llama(code, folder):
+def link_with_unpatched_llama(code, folder, *flags):
     prefix = llama_cpp_prefix()
-    return link(code, folder, [prefix / "include"], prefix / "lib", *_LIBRARIES)
+    return link(code, folder, [prefix / "include"], prefix / "lib", *(flags or _LIBRARIES))
 
 
 def link(code, folder, headers, libraries, *flags, compiler="cc"):
@@ -70,8 +77,16 @@ def link(code, folder, headers, libraries, *flags, compiler="cc"):
 
 def environment_with(variables):
     """This process's, less the settings of llama.cpp and its loader, which would change what is being compared."""
-    settings = ("GGML_", "LLAMA_ARG_", "REPACK_WRITE_PLAN", "REPACK_SKIP_WEIGHT_CHECKS")
+    settings = ("GGML_", "LLAMA_ARG_", "REPACK_WRITE_PLAN", "REPACK_SKIP_WEIGHT_CHECKS", "REPACK_REQUIRE_MAPPED")
     return {name: value for name, value in os.environ.items() if not name.startswith(settings)} | variables
+
+
+def preloading():
+    """The variables of `repack run`."""
+    try:
+        return repack.run_environment(base={})
+    except repack.NoDeviceError as error:
+        require(False, f"the library of `repack run`: {error}")
 
 
 def run_logits(command, model, out, *, plan="", **variables):
