@@ -1,10 +1,13 @@
 """What a container buys llama.cpp on this CPU, against the same build with the GGUF. Linux only.
 
-    integrations/llama.cpp/build.sh FOLDER -DGGML_OPENCL=OFF
+    integrations/llama.cpp/fetch.sh FOLDER/llama.cpp
+    cmake -S FOLDER/llama.cpp -B FOLDER/build -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF
+    cmake --build FOLDER/build -j --target llama-completion llama-server llama-bench
     python benchmarks/llama_cpu.py FOLDER MODEL.gguf
 
-It exits with 1 if any container's logits are not the GGUF's. A cold load is one of a file that was just dropped from
-the page cache. The container is made beside the GGUF, so that both come from the same disk.
+A container is started with `repack run`, and the GGUF without. The FOLDER of integrations/llama.cpp/build.sh, with the
+patch, will do too. It exits with 1 if any container's logits are not the GGUF's. A cold start is one from a file that was
+just dropped from the page cache. The container is made beside the GGUF, so that both come from the same disk.
 """
 
 from __future__ import annotations
@@ -31,6 +34,7 @@ import repack
 from repack.planning.targets import TARGETS
 
 LOGITS_SOURCE = Path(__file__).parents[1] / "integrations" / "llama.cpp" / "logits.c"
+REPACK = Path(sys.executable).with_name("repack")
 PARTS = ("logits", "memory", "loads", "speed")
 MB = 1_000_000
 DATA_LIMIT = 400 * MB
@@ -46,11 +50,13 @@ class Way(NamedTuple):
     label: str
     model: Path
     repacks: bool = True
-    checks: bool = True
+    variables: tuple[str, ...] = ()  # with these, a container is started without Python
 
     @property
-    def environment(self) -> dict[str, str]:
-        return os.environ | {"REPACK_SKIP_WEIGHT_CHECKS": "0" if self.checks else "1"}
+    def starter(self) -> list[str]:
+        if self.variables:
+            return ["env", *self.variables]
+        return [str(REPACK), "run"] if self.model.suffix == ".rpk" else []
 
 
 def spread(values: Sequence[float], digits: int) -> str:
@@ -81,14 +87,14 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def complete(server: subprocess.Popen[bytes], port: int) -> None:
+def complete(server: subprocess.Popen[bytes], port: int, tokens: int) -> None:
     """Have a server generate some tokens, as soon as it can."""
-    body = json.dumps({"prompt": PROMPT, "n_predict": 64, "temperature": 0, "ignore_eos": True}).encode()
+    body = json.dumps({"prompt": PROMPT, "n_predict": tokens, "temperature": 0, "ignore_eos": True}).encode()
     deadline = time.monotonic() + SERVER_START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError), WITHOUT_PROXY.open(f"http://127.0.0.1:{port}/completion", body):
             return
-        time.sleep(0.2)
+        time.sleep(0.005)
     sys.exit(f"llama-server did not answer: {' '.join(map(str, server.args))}")
 
 
@@ -111,8 +117,7 @@ class Build:
         """The logits, and what the run printed of its time and memory."""
         out = self.scratch / "logits.bin"
         options = ["-t", str(self.threads)] + ([] if way.repacks else ["-n"])
-        command = [self.scratch / "logits", *options, way.model, out]
-        done = subprocess.run(command, env=way.environment, capture_output=True)
+        done = subprocess.run([*way.starter, self.scratch / "logits", *options, way.model, out], capture_output=True)
         if done.returncode:
             sys.exit(done.stderr[-2000:].decode(errors="replace"))
         rebuilt = re.search(rb"repack: rebuilding (\d+)", done.stderr)
@@ -120,7 +125,14 @@ class Build:
 
     def command(self, program: str, way: Way, *options: str) -> list[str]:
         repacking = [] if way.repacks else ["--no-repack"]
-        return [str(self.programs / program), "-m", str(way.model), "-t", str(self.threads), *repacking, *options]
+        model = ["-m", str(way.model), "-t", str(self.threads)]
+        return [*way.starter, str(self.programs / program), *model, *repacking, *options]
+
+    def seconds_to_first_token(self, way: Way) -> float:
+        """From the start of the command until a server has answered with one token."""
+        start = time.monotonic()
+        with self.server(way, tokens=1):
+            return time.monotonic() - start
 
     def runs_under_data_limit(self, way: Way) -> bool:
         def set_limits() -> None:
@@ -133,19 +145,19 @@ class Build:
 
     def tokens_a_second(self, way: Way) -> tuple[float, float]:
         """Of a prompt, and of generation."""
-        command = [str(self.programs / "llama-bench"), "-m", str(way.model), "-t", str(self.threads)]
+        command = [*way.starter, str(self.programs / "llama-bench"), "-m", str(way.model), "-t", str(self.threads)]
         command += ["--repack", str(int(way.repacks)), "-p", "128", "-n", "64", "-r", "1", "-o", "json"]
         prompt, generation = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         return prompt["avg_ts"], generation["avg_ts"]
 
     @contextlib.contextmanager
-    def server(self, way: Way) -> Iterator[int]:
+    def server(self, way: Way, tokens: int = 64) -> Iterator[int]:
         """The process id of a server that has answered a request."""
         port = free_port()
         command = self.command("llama-server", way, *SMALL_CONTEXT, "--host", "127.0.0.1", "--port", str(port))
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
             try:
-                complete(process, port)
+                complete(process, port, tokens)
                 yield process.pid
             finally:
                 process.kill()
@@ -191,18 +203,18 @@ def measure_speed(build: Build, ways: Sequence[Way], rounds: int) -> None:
 
 
 def measure_loads(build: Build, ways: Sequence[Way], rounds: int) -> None:
-    """Time the load up to the first token, cold and then warm. The ways take turns, as in `measure_speed`."""
+    """Time a server's start up to the first token, cold and then warm. The ways take turns, as in `measure_speed`."""
     samples: dict[Way, list[tuple[float, float, float]]] = {way: [] for way in ways}
     for _ in range(rounds):
         for way in ways:
             # In a virtual machine, the first cold load also pays for memory that the host has taken back.
             drop_from_cache(way.model)
-            build.logits(way)
+            build.seconds_to_first_token(way)
             drop_from_cache(way.model)
             read_before = bytes_read_by_children()
-            cold = build.logits(way)[1]["seconds"]
+            cold = build.seconds_to_first_token(way)
             read_bytes = bytes_read_by_children() - read_before
-            samples[way].append((build.logits(way)[1]["seconds"], cold, read_bytes / MB))
+            samples[way].append((build.seconds_to_first_token(way), cold, read_bytes / MB))
     print("| from | warm, s | cold, s | read when cold, MB |\n|---|--:|--:|--:|")
     for way in ways:
         warm_seconds, cold_seconds, megabytes = zip(*samples[way], strict=True)
@@ -211,9 +223,8 @@ def measure_loads(build: Build, ways: Sequence[Way], rounds: int) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, help="the one that build.sh was given")
+    parser.add_argument("folder", type=Path, help="with llama.cpp's source in llama.cpp/, and its build in build/")
     parser.add_argument("gguf", type=Path)
-    parser.add_argument("--target", default="llama.cpp-avx2", choices=TARGETS, help="the one for this CPU")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=PARTS, action="append", help="may be given several times")
@@ -224,7 +235,7 @@ def main() -> int:
         build = Build(options.folder.resolve(), Path(scratch), options.threads)
         build.compile_logits()
         all_equal = "logits" not in parts or compare_logits(build, options.gguf)
-        container = repack.convert(options.gguf, build.scratch / "model.rpk", target=options.target).output
+        container = repack.convert(options.gguf, build.scratch / "model.rpk", runtime=str(build.programs)).output
         ways = [
             Way("GGUF", options.gguf),
             Way("GGUF, `--repack 0`", options.gguf, repacks=False),
@@ -233,7 +244,12 @@ def main() -> int:
         if "memory" in parts:
             measure_memory(build, ways)
         if "loads" in parts:
-            measure_loads(build, [*ways, Way("container, unchecked", container, checks=False)], options.rounds)
+            variables = tuple(f"{name}={value}" for name, value in repack.run_environment(base={}).items())
+            ways_without_python = [
+                Way("container, by `--print-env`", container, variables=variables),
+                Way("the same, unchecked", container, variables=(*variables, "REPACK_SKIP_WEIGHT_CHECKS=1")),
+            ]
+            measure_loads(build, [*ways, *ways_without_python], options.rounds)
         if "speed" in parts:
             measure_speed(build, ways, options.rounds)
     return 0 if all_equal else 1

@@ -12,7 +12,8 @@ from support.paths import ROOT
 from support.requirements import require
 
 INTEGRATION = ROOT / "integrations" / "llama.cpp"
-SOURCE_VERSION = re.search(r"^source_version=(\S+)", (INTEGRATION / "pins.sh").read_text(), re.MULTILINE)[1]
+_PINS = dict(re.findall(r"^(\w+)=(\S+)", (INTEGRATION / "pins.sh").read_text(), re.MULTILINE))
+SOURCE_VERSION, SOURCE_SHA256 = _PINS["source_version"], _PINS["source_sha256"]
 CACHE = Unix("repack").user_cache_path  # as in pins.sh, which follows the XDG rules on every system
 
 _GGML_OPENS = """

@@ -1,10 +1,12 @@
 """The kinds of CPU that have a target, and how to build for and run as each on an x86-64 host with AVX2."""
 
 import shutil
+import subprocess
 from typing import NamedTuple
 
 from upstream import builds
 
+from support.llama_cpp import INTEGRATION
 from support.llama_loader import link_with_llama
 from support.requirements import require
 
@@ -21,10 +23,10 @@ class Cpu(NamedTuple):
     def target(self):
         return f"llama.cpp-{self.name}"
 
-    def build(self, library):
-        """Build one of llama.cpp's libraries, and return the folder of build.sh."""
+    def build(self, library, make=builds.patched):
+        """Build one of llama.cpp's libraries, and return its folder. `make` may be `builds.stock`."""
         if not self.arm_architecture:
-            return builds.patched(self.name, library, "-DGGML_OPENCL=OFF", "-DGGML_AVX2=ON")
+            return make(self.name, library, "-DGGML_OPENCL=OFF", "-DGGML_AVX2=ON")
         require(shutil.which(f"{_ARM_PREFIX}g++"), "a C++ compiler for Arm (Debian's g++-aarch64-linux-gnu)")
         require(shutil.which("qemu-aarch64"), "qemu-aarch64 (Debian's qemu-user)")
         options = [
@@ -35,7 +37,13 @@ class Cpu(NamedTuple):
             f"-DCMAKE_CXX_COMPILER={_ARM_PREFIX}g++",
             f"-DGGML_CPU_ARM_ARCH={self.arm_architecture}",
         ]
-        return builds.patched(self.name, library, *options)
+        return make(self.name, library, *options)
+
+    def preload(self, folder):
+        """Build the library of `repack run` by the recipe for another processor."""
+        library = folder / "librepack-preload.so"
+        subprocess.run(["env", f"CC={_ARM_PREFIX}gcc", INTEGRATION / "build-preload.sh", library], check=True)
+        return library
 
     def command(self, code, folder, build, *flags):
         """Compile a C file against a build, and return the command that runs it."""

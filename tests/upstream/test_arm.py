@@ -1,8 +1,9 @@
-"""Under qemu, the patched llama.cpp maps the containers of both Arm targets, and gives the GGUF's logits."""
+"""Under qemu, llama.cpp, patched or preloaded, maps the containers of both Arm targets, and gives the GGUF's logits."""
 
 import shutil
 
 import pytest
+from upstream import builds
 from upstream.cpus import DOTPROD, I8MM
 
 import repack
@@ -26,12 +27,15 @@ def cpu(request):
     return request.param
 
 
-@pytest.fixture(scope="module")
-def llama(cpu, tmp_path_factory):
+@pytest.fixture(scope="module", params=["patched", "preloaded"])
+def llama(request, cpu, tmp_path_factory):
     """Runs logits.c. Only the CPU backend depends on the instructions, so both kinds share the other libraries."""
     folder = tmp_path_factory.mktemp(cpu.name)
-    command = cpu.command(LOGITS_SOURCE, folder, DOTPROD.build("llama"))
-    backend = cpu.build("ggml-cpu") / "build" / "bin"
+    make = builds.patched if request.param == "patched" else builds.stock
+    command = cpu.command(LOGITS_SOURCE, folder, DOTPROD.build("llama", make))
+    backend = cpu.build("ggml-cpu", make) / "build" / "bin"
+    if request.param == "preloaded":
+        command[1:1] = ["-E", f"LD_PRELOAD={cpu.preload(folder)}"]  # for the emulated program, and not for qemu
 
     def run(model, out=folder / "logits.bin", **variables):
         return run_logits(command, model, out, LD_LIBRARY_PATH=str(backend), **variables)
@@ -66,9 +70,9 @@ def test_the_target_has_the_layouts_that_llama_cpp_makes(stock, container):
 
 
 def test_the_container_gives_the_logits_of_the_gguf(llama, stock, container):
-    run = llama(container)
+    run = llama(container, REPACK_REQUIRE_MAPPED="1")
     assert_same_logits(run, stock)
-    assert run.routes == (len(laid_out(container)), 0, 0) and not run.repacked
+    assert not run.repacked
 
 
 def test_the_planes_are_mapped(cpu, llama, tmp_path):
