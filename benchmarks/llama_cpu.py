@@ -6,8 +6,8 @@
     python benchmarks/llama_cpu.py FOLDER MODEL.gguf
 
 A container is started with `repack run`, and the GGUF without. The FOLDER of integrations/llama.cpp/build.sh, with the
-patch, will do too. It exits with 1 if any container's logits are not the GGUF's. A cold start is one from a file that was
-just dropped from the page cache. The container is made beside the GGUF, so that both come from the same disk.
+patch, will do too. It exits with 1 if any container's logits are not the GGUF's. A cold start is one from a file that
+was just dropped from the page cache. The container is made beside the GGUF, so that both come from the same disk.
 """
 
 from __future__ import annotations

@@ -8,7 +8,6 @@ import pytest
 from upstream import builds
 from upstream.gpu_models import real_model
 
-import repack
 from repack.planning.targets import TARGETS
 from support.llama_loader import (
     assert_same_logits,

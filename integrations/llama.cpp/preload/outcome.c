@@ -44,22 +44,35 @@ static char *quoted_folder(const Library *library) {
     return folder;
 }
 
+static bool is_layout_wanted(const Load *load, const char *layout) {
+    for (size_t i = 0; i < load->weight_count; i++) {
+        const char *wanted = load->weights[i].placement.layout;
+        if (is_loaded(&load->weights[i]) && wanted && strcmp(wanted, layout) == 0) return true;
+    }
+    return false;
+}
+
+/* Whether the run's options, such as -ngl or -ot, may have put the weight where it is. */
+static bool is_placed_by_options(const Load *load, const Weight *weight) {
+    if (weight->placement.place != RPK_ON_HOST) return true;
+    return !weight->placement.converter && !weight->stored->keeps_raw && is_layout_wanted(load, weight->stored->layout);
+}
+
 /* `convert --runtime` knows nothing of this run's options, so where they matter only a plan will do. */
 static void choose_remedy(const Load *load, char *remedy, size_t size) {
     bool wants_layouts = false;
-    bool uses_devices = false;
+    bool needs_plan = false;
     for (size_t i = 0; i < load->weight_count; i++) {
         const Weight *weight = &load->weights[i];
         if (!is_loaded(weight)) continue;
         wants_layouts = wants_layouts || weight->placement.layout;
-        uses_devices = uses_devices || weight->placement.place != RPK_ON_HOST;
+        needs_plan = needs_plan || is_placed_by_options(load, weight);
     }
     const char *container = load->container.quoted_name;
-    const bool was_made_to_measure = strcmp(rpk_target(load->container.contents), "plan") == 0;
     if (!wants_layouts) {
         snprintf(remedy, size, "This run uses no layout, so a container saves it nothing. For the GGUF: repack restore %s",
                  container);
-    } else if (uses_devices || was_made_to_measure) {
+    } else if (needs_plan) {
         snprintf(remedy, size, RPK_MEND_WITH_A_PLAN("%s"), container);
     } else {
         char *folder = quoted_folder(load->library);
