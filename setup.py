@@ -22,6 +22,13 @@ PACKER = Extension(
     extra_compile_args=["-O3"],
     optional=True,
 )
+REFERENCE = Extension(
+    "repack.verification.on_host._reference",
+    sources=files("repack/verification/on_host/_reference.c", "repack/verification/on_host/c/*.c"),
+    depends=files("repack/verification/on_host/c/*.h"),
+    extra_compile_args=["-O3", "-fno-wrapv"],  # Python's own -fwrapv keeps loops from being vectorised
+    optional=True,
+)
 PRELOAD = Extension(
     "repack.kernels.ggml.preload",
     sources=[*files("integrations/llama.cpp/*/*.c", "integrations/c/*.c"), *PACKING_STEPS],
@@ -44,6 +51,7 @@ RUNNER = Extension(
 )
 EXTENSIONS = [
     PACKER,
+    REFERENCE,
     *([PRELOAD] if sys.platform in ("linux", "android") else []),
     *([RUNNER] if os.name == "posix" else []),
 ]

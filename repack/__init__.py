@@ -41,10 +41,15 @@ if TYPE_CHECKING:
     from repack.model import Model, Tensor, open, pack, unpack
     from repack.planning.shares import Loading
     from repack.verification.reports import (
+        Calls,
         CheckReport,
+        Extent,
         Failure,
+        Fault,
         Fit,
+        Indices,
         LayoutVerdict,
+        Overflow,
         SelfTest,
         Sensitivity,
         TensorVerdict,
@@ -72,12 +77,14 @@ _HOMES = {
     "model": "Model Tensor open pack unpack",
     "planning.shares": "Loading",
     "verification.reports": (
-        "CheckReport Failure Fit LayoutVerdict SelfTest Sensitivity TensorVerdict Unchecked Verification"
+        "Calls Fault Overflow "
+        "CheckReport Extent Failure Fit Indices LayoutVerdict SelfTest Sensitivity TensorVerdict Unchecked Verification"
     ),
 }
 
 __all__ = [
     "Benchmark",
+    "Calls",
     "CheckReport",
     "Conversion",
     "DamagedError",
@@ -86,8 +93,11 @@ __all__ = [
     "DeviceList",
     "DeviceMatrix",
     "DriverError",
+    "Extent",
     "Failure",
+    "Fault",
     "Fit",
+    "Indices",
     "InputError",
     "Inspection",
     "LayoutVerdict",
@@ -95,6 +105,7 @@ __all__ = [
     "Model",
     "NoDeviceError",
     "OutputError",
+    "Overflow",
     "PlaneSummary",
     "RepackError",
     "Restoration",

@@ -15,6 +15,9 @@ import numpy as np
 from repack.formats.arrays import Array
 from repack.kernels.spec import ceil_div
 
+_TOKENS_A_PROBE = 4  # from so many on, one call has room for all probes
+_SMALLEST_TILE = 8  # tokens
+
 
 class Case(NamedTuple):
     probes: Array  # for each row of x, the index of its probe
@@ -114,28 +117,49 @@ class CaseMaker:
         if picks > 1:
             yield self.case(self._in_turn(probes, ids.size), ids.reshape(-1, 1))._replace(ids=ids)
 
-    def every_pair(self, probes: Array, tokens: int) -> Iterator[Case]:
-        """Cases of that many tokens, in which every probe meets every expert."""
+    def every_pair(self, wanted: Array, tokens: int) -> Iterator[Case]:
+        """Cases of that many tokens, in which each probe meets the experts that `wanted` marks: bool [probes, E]."""
         experts, picks = self._bank.experts, max(self._bank.picks)
-        tokens_a_probe = ceil_div(experts, picks)
-        routes = self._shuffled_experts(len(probes))[:, np.arange(tokens_a_probe * picks) % experts].reshape(-1, picks)
-        turns = self._in_turn(range(len(routes)), ceil_div(len(routes), tokens) * tokens)
-        for chosen in turns.reshape(-1, tokens):
-            yield self.case(probes[chosen // tokens_a_probe], routes[chosen])
+        probes = np.flatnonzero(wanted.any(axis=1))
+        wanted_first = np.argsort(self._rng.random((len(probes), experts)) - wanted[probes], axis=1)
+        # Each probe takes as many tokens as its experts need, and each of those the next few of its ranking.
+        counts = -(-wanted[probes].sum(axis=1) // picks)
+        owners = np.arange(len(probes)).repeat(counts)
+        turn_of_owner = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+        routes = wanted_first[owners[:, None], (picks * turn_of_owner[:, None] + np.arange(picks)) % experts]
+        for chosen in self._in_turn(np.arange(len(routes)), ceil_div(len(routes), tokens) * tokens).reshape(-1, tokens):
+            yield self.case(probes[owners[chosen]], routes[chosen])
 
-    def every_token(self, probes: range, tokens: int) -> Iterator[Case]:
-        """Cases in which every token has every probe once. All pick the same experts, each in its own order."""
-        chosen = self._rng.permutation(self._bank.experts)[: max(self._bank.picks)]
-        routes = self._rng.permuted(np.tile(chosen, (tokens, 1)), axis=1)
-        for turn in range(len(probes)):
-            yield self.case(probes.start + (np.arange(tokens) + turn) % len(probes), routes)
+    def _skewed_routes(self, tokens: int, picks: int, all_pick_one: bool) -> Array:
+        """A few experts take most tokens, and some none."""
+        popularity = self._rng.permutation(self._bank.experts).astype(np.float64)
+        if all_pick_one:
+            popularity[popularity.argmin()] = -np.inf
+        routes = np.argsort(popularity + self._rng.exponential(picks, (tokens, len(popularity))), axis=1)[:, :picks]
+        return self._rng.permuted(routes, axis=1)
 
-    def skewed(self, probes: range, tokens: int) -> Iterator[Case]:
-        """Cases with every probe and every number of picks, in which a few experts take most tokens and some none."""
-        experts, all_picks = self._bank.experts, self._bank.picks
-        count = max(len(all_picks), ceil_div(len(probes), tokens))
-        turns = self._in_turn(probes, count * tokens).reshape(count, tokens)
+    def mixed(self, covering: int, probes: int, tokens: int) -> Iterator[Case]:
+        """Cases with every probe and every number of picks. The first `covering` probes meet every token and expert.
+
+        A large batch is dear, so one call has the covering probes at the edges of all tiles and the others in between.
+        """
+        all_picks, everywhere = self._bank.picks, np.ones((covering, self._bank.experts), bool)
+        is_large = tokens >= _TOKENS_A_PROBE * probes
+        if self._is_routed or not is_large:
+            yield from self.every_pair(everywhere, tokens)
+        if is_large:
+            inner = np.flatnonzero(np.isin(np.arange(tokens - 1) % _SMALLEST_TILE, range(1, _SMALLEST_TILE - 1)))
+            for turn, picks in enumerate(reversed(all_picks)):
+                chosen = np.empty(tokens, np.int64)
+                has_other = np.isin(np.arange(tokens), self._rng.choice(inner, probes - covering, replace=False))
+                chosen[has_other] = np.arange(covering, probes)
+                chosen[~has_other] = self._in_turn(range(covering), tokens - (probes - covering))
+                yield self.case(chosen, self._skewed_routes(tokens, picks, all_pick_one=turn == 0))
+            return
+        if self._is_routed:
+            crowded = self._skewed_routes(tokens, max(all_picks), all_pick_one=True)
+            yield self.case(self._in_turn(range(covering), tokens), crowded)
+        calls = max(len(all_picks), ceil_div(probes - covering, tokens))
+        turns = self._in_turn(range(covering, probes), calls * tokens).reshape(calls, tokens)
         for chosen, picks in zip(turns, itertools.cycle(all_picks)):
-            popularity = self._rng.permutation(experts)
-            routes = np.argsort(popularity + self._rng.exponential(picks, (tokens, experts)), axis=1)[:, :picks]
-            yield self.case(chosen, routes)
+            yield self.case(chosen, self._skewed_routes(tokens, picks, all_pick_one=False))

@@ -11,6 +11,28 @@ from repack.planning.shares import Loading
 
 
 @dataclass(frozen=True)
+class Indices:
+    """Those along one axis at which something is wrong."""
+
+    count: int  # of the ones that were examined
+    runs: tuple[tuple[int, int], ...]  # each with its first and its last index. They hold them all; none for a scatter
+    period: int | None = None  # if the runs repeat: they then hold the indices' remainders
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How far a fault of another's kernel reaches, at one batch size. An axis is None if the fault is all along it."""
+
+    share: float  # of the tensor's weights that act wrongly, each on its own
+    description: str  # all of this in words
+    share_examined: float = 1.0  # under 1 if time ran out. The rest of this then comes from that sample
+    tokens: Indices | None = None
+    experts: Indices | None = None
+    rows: Indices | None = None
+    columns: Indices | None = None
+
+
+@dataclass(frozen=True)
 class Failure:
     check: str  # "bytes", "health", "weights" or "kernels"; on request also "source", "id" or "coverage"
     message: str
@@ -22,6 +44,7 @@ class Failure:
     expected: float | None = None
     actual: float | None = None
     batches: tuple[int, ...] = ()  # the values of N at which another's kernel was wrong
+    extent: Extent | None = None  # for another's kernel, where it was sought
 
 
 @dataclass(frozen=True)
@@ -41,6 +64,7 @@ class CheckReport:
     batches: tuple[int, ...]  # the values of N that were tried
     sensitivity: Sensitivity
     conclusion: str  # in words: the first failure, or what was proved and what could have passed unseen
+    looser_precision: str | None = None  # after a failure: a contract that the kernel does meet
 
 
 @dataclass(frozen=True)
@@ -58,6 +82,48 @@ class TensorVerdict:
     failures: tuple[Failure, ...]  # the first of each check
     buffer_type: str | None = None  # where a runtime put it
     took_planes: bool = False  # the runtime was given the planes as they lie, and converted nothing
+    type: str | None = None
+
+
+@dataclass(frozen=True)
+class Calls:
+    """What a runtime was asked to compute."""
+
+    backends: tuple[str, ...]  # the names of the devices that got a product
+    batches_of_all: tuple[int, ...]  # the values of N that every checked tensor met
+    batches_of_kinds: tuple[int, ...]  # and those that the first of every kind met
+    variants: tuple[str, ...]  # the other calls that were made where the model has them, in words
+    description: str
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """A runtime's product that is right, but not for large activations."""
+
+    tensor: str
+    backend: str
+    tokens: int
+    activation: float  # the least size of them at which it overflowed
+    result: float  # the largest right result at that size
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The failures of a runtime that have one cause."""
+
+    backend: str
+    buffer_type: str
+    type: str
+    operation: str
+    variants: tuple[str, ...]  # what sets the calls apart from plain ones, in words
+    batches: tuple[int, ...]  # the values of N at which it is wrong
+    right_batches: tuple[int, ...]
+    tensors: tuple[str, ...]  # that failed
+    suspects: tuple[str, ...]  # of the same kinds, which did not meet those calls
+    example: Failure  # of the first tensor
+    description: str
+    remedy: str  # that keeps llama.cpp running
+    saved: Path | None = None  # the least GGUF that still fails
 
 
 @dataclass(frozen=True)
@@ -98,6 +164,9 @@ class Verification:
     seconds: float = field(default=0.0, compare=False)
     caveats: tuple[str, ...] = ()  # what was not tested, such as a GPU or llama.cpp's own kernels
     loading: Loading | None = None  # of a container, by a runtime
+    calls: Calls | None = None  # these three are a runtime's too
+    faults: tuple[Fault, ...] = ()
+    overflows: tuple[Overflow, ...] = ()
 
 
 @dataclass(frozen=True)

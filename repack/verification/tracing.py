@@ -26,7 +26,7 @@ class RightRow(NamedTuple):
     relative_error: float  # of a single term
 
 
-def _exact_peak(largest: float) -> float:
+def exact_peak(largest: float) -> float:
     """Return the largest code times a power of two, no more than `largest`. Every arithmetic holds that exactly."""
     return math.ldexp(PEAK, math.floor(math.log2(largest / PEAK))) if largest else 0.0
 
@@ -34,7 +34,7 @@ def _exact_peak(largest: float) -> float:
 def trace(multiply: Multiply, x: Array, case: Case, wrong: Wrong, right: RightRow) -> Wrong:
     """Return the wrong weight, or `wrong` itself where no one weight is to blame."""
     x, row_of_x = x.copy(), wrong.position // case.picks
-    peak = _exact_peak(float(np.abs(x[row_of_x]).max()))
+    peak = exact_peak(float(np.abs(x[row_of_x]).max()))
     peaks = np.sign(x[row_of_x]).astype(np.float64) * peak
 
     def result_for(columns: Array, values: Array) -> float:

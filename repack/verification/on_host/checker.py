@@ -2,153 +2,166 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from repack.verification.cases import Case, CaseMaker
-from repack.verification.judging import first_wrong
+from repack.formats.arrays import Array
+from repack.verification.cases import CaseMaker
 from repack.verification.on_host.design import Design
-from repack.verification.on_host.precision import Precision
-from repack.verification.on_host.probes import Pattern, PatternTable
-from repack.verification.on_host.product import BlackBox
-from repack.verification.on_host.wording import WrongToken, describe_failure
+from repack.verification.on_host.extent import find_extent
+from repack.verification.on_host.precision import CONTRACT_NAMES, Precision
+from repack.verification.on_host.product import BlackBox, Sighting
+from repack.verification.on_host.reduction import Reduction
+from repack.verification.on_host.rounds import Round, Rounds, WrongResultError
+from repack.verification.on_host.table import Table
+from repack.verification.on_host.wording import WrongToken, describe_failure, shown_batch
 from repack.verification.reports import Failure, Sensitivity
-from repack.verification.tracing import trace
 
-# Kernels change at small sizes and at the edges of their tiles.
-BATCHES = (*range(1, 10), 15, 16, 17, 31, 32, 33, 63, 64, 65, 129)
+# Kernels change at small sizes and at the edges of their tiles. ggml's CUDA backend chooses among tiles of up to 128
+# tokens, and these sizes meet each of them. 512 is llama.cpp's default.
+BATCHES = (*range(1, 10), 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 96, 128, 129, 256, 512, 513)
 _EFFICIENT_BATCH = 32
-
-
-class Round(NamedTuple):
-    """Some probes, and the cases that are made of them."""
-
-    table: PatternTable
-    cases: Callable[[int], Iterable[Case]]  # takes the number of tokens
-    reaches_all: bool  # whether every probe meets every expert
+# Shares of one weight's size that must show. The first is for every batch size, and a block that is dropped or misread
+# stands far above it. The second stands for a code step in the types that have none, and is that of eight bits.
+_COARSE = 1 / 8
+_FINE = 1 / 128
+_ABOUT_AS_PRECISE = 4  # times the least noise
+_MOST_PLACED = 3  # batch sizes of one check at which a wrong weight is sought
 
 
 @dataclass
-class _Results:
-    """Of one check, over its batch sizes."""
+class _Findings:
+    """Of one check."""
 
     batches: list[int]
-    precision: Precision  # the loosest that any of them needed
+    met: list[Precision] = field(default_factory=list)
+    unseen_errors: dict[int, float] = field(default_factory=dict)  # by batch size, as are the next two
+    sightings: dict[int, Sighting] = field(default_factory=dict)
     wrong: dict[int, WrongToken] = field(default_factory=dict)
-    unseen_error: float = 0.0
+
+
+def _coarse_goal(table: Table, precision: Precision) -> float:
+    return _COARSE / table.probes.width
 
 
 class Checker:
-    """`contracts` ends with the kernel's own. The stricter ones before it are tried first, and only save time."""
-
-    def __init__(self, box: BlackBox, contracts: Sequence[Precision], batches: Sequence[int], seed: int = 0) -> None:
-        self._box, self._contracts, self._batches = box, contracts, sorted(set(batches))
-        self._declared = contracts[-1]
-        rng = np.random.default_rng(seed)
-        self._design = Design(box.weights, self._declared, rng)
-        self._cases = CaseMaker(box.bank, self._declared.exponents, rng)
-        self._largest_weight = 0.0
-        self._unresolved = 0
-        self._results: dict[str, _Results] = {}
+    def __init__(self, box: BlackBox, design: Design, batches: Sequence[int] = BATCHES) -> None:
+        self._box, self._design, self._batches = box, design, sorted(set(batches))
+        self._cases = CaseMaker(box.bank, design.declared.exponents, np.random.default_rng([design.seed, 1]))
+        self._findings: dict[str, _Findings] = {}
 
     @property
     def checks(self) -> tuple[str, ...]:
-        return tuple(self._results)
+        return tuple(self._findings)
+
+    @property
+    def batches_run(self) -> dict[str, list[int]]:
+        return {check: findings.batches for check, findings in self._findings.items()}
 
     @property
     def failures(self) -> list[Failure]:
-        """None of them calls a batch size right at which another check found a fault."""
-        wrong = {tokens for results in self._results.values() for tokens in results.wrong}
+        """The first of each check. None of them calls a batch size right at which another check found a fault."""
+        wrong = {tokens for findings in self._findings.values() for tokens in findings.wrong}
         return [
-            describe_failure(check, results.wrong, right=sorted(set(results.batches) - wrong))
-            for check, results in self._results.items()
-            if results.wrong
+            describe_failure(check, findings.wrong, right=sorted(set(findings.batches) - wrong))
+            for check, findings in self._findings.items()
+            if findings.wrong
         ]
 
-    def check_weights(self, smallest_batch_too: bool) -> Precision:
-        """Every weight to a code step. Returns the strictest contract that the product met."""
+    def check_weights(self, batches: Sequence[int] | None = None, each_to_a_step: bool = False) -> None:
+        """Meet every weight at those batch sizes, by default the smallest and the one nearest to 32.
+
+        One of them goes on until a code step shows in every weight, or with `each_to_a_step` all do. That costs little
+        where a product rounds in f32, and many calls where it rounds in f16.
+        """
         efficient = min(self._batches, key=lambda tokens: abs(tokens - _EFFICIENT_BATCH))
-        batches = sorted({efficient, self._batches[0]}) if smallest_batch_too else [efficient]
-        return self._check("weights", batches, self._fine_rounds).precision
+        findings = self._findings["weights"] = _Findings(sorted(set(batches or [self._batches[0], efficient])))
+        table, firsts = self._design.dense, {}
+        rounds = {tokens: Rounds(self._box, self._design, self._cases) for tokens in findings.batches}
+        for tokens in findings.batches:
+            with self._noting_faults(findings, tokens):
+                cases = self._cases.every_pair(table.wanted, tokens)
+                firsts[tokens] = rounds[tokens].first(table, tokens, cases, self._fine_goal)
+        chosen = _best_for_code_steps(list(firsts.values())) if firsts else None
+        for tokens, first in firsts.items():
+            with self._noting_faults(findings, tokens):
+                if each_to_a_step or first is chosen:
+                    findings.unseen_errors[tokens] = rounds[tokens].narrow(first, self._fine_goal)
+                else:
+                    first.goals[:] = _coarse_goal(table, self._design.declared)
+                    findings.unseen_errors[tokens] = rounds[tokens].narrow(first, _coarse_goal)
+        findings.met = [one.met for one in rounds.values()]
 
     def check_kernels(self) -> None:
-        """Every weight more coarsely, and activations as a model has them, at every batch size."""
-        self._check("kernels", self._batches, self._coarse_rounds)
+        """Meet every weight, and activations as a model has them, at every batch size."""
+        findings = self._findings["kernels"] = _Findings(self._batches)
+        table, rounds = self._design.mixed, Rounds(self._box, self._design, self._cases)
+        for tokens in self._batches:
+            with self._noting_faults(findings, tokens):
+                cases = self._cases.mixed(table.probes.covering, len(table.probes), tokens)
+                first = rounds.first(table, tokens, cases, _coarse_goal)
+                findings.unseen_errors[tokens] = rounds.narrow(first, _coarse_goal)
+        findings.met = [rounds.met]
 
     def sensitivity(self) -> Sensitivity:
-        largest = self._largest_weight or 1.0
-        unseen = {check: results.unseen_error / largest for check, results in self._results.items()}
-        met = max((results.precision for results in self._results.values()), key=self._contracts.index)
+        """Say what could have passed. It means little after a failure."""
+        design, survey = self._design, self._design.survey
+        unseen = [error for findings in self._findings.values() for error in findings.unseen_errors.values()]
+        met = [precision for findings in self._findings.values() for precision in findings.met]
+        within_the_bound = design.least_step.share * survey.largest_size + design.least_step.absolute
+
+        def share(error: float) -> float:
+            return max(error, within_the_bound) / survey.largest_weight if survey.largest_weight else 0.0
+
         return Sensitivity(
-            precision=met.name,
-            unseen_error=unseen["weights"],
-            unseen_error_at_other_batches=unseen.get("kernels", 0.0),
-            weights_unresolved=self._unresolved,
+            precision=max(met, key=design.contracts.index).name,
+            unseen_error=share(min(unseen, default=0.0)),
+            unseen_error_at_other_batches=share(max(unseen, default=0.0)),
+            weights_unresolved=survey.unresolved,
         )
 
-    def _fine_rounds(self, precision: Precision) -> Iterator[Round]:
-        resolution = self._design.resolution(precision)
-        self._unresolved = resolution.unresolved
-        yield from self._rounds_of_windows(self._design.fine(resolution), precision)
+    def with_extent(self, failure: Failure) -> Failure:
+        """Return one of `failures` with the share and the pattern of the wrong weights. It may take some seconds."""
+        findings = self._findings[failure.check]
+        sighting = findings.sightings[shown_batch(findings.wrong)]
+        return dataclasses.replace(failure, extent=find_extent(self._box, self._design, sighting))
 
-    def _coarse_rounds(self, precision: Precision) -> Iterator[Round]:
-        yield from self._rounds_of_windows(self._design.coarse(precision), precision)
-        weights, mixed = self._box.weights, self._design.mixed(precision)
-        table = PatternTable(weights, mixed.pattern, range(weights.dims.columns), precision)
-        yield Round(table, partial(self._cases.every_token, mixed.spread), reaches_all=False)
-        yield Round(table, partial(self._cases.skewed, mixed.others), reaches_all=False)
+    def _fine_goal(self, table: Table, precision: Precision) -> Array | float:
+        if self._design.weights.has_codes:
+            return table.relative_steps(precision)
+        return max(_FINE, self._design.least_step.share) / table.probes.width
 
-    def _rounds_of_windows(self, pattern: Pattern, precision: Precision) -> Iterator[Round]:
-        for columns in pattern.spans(self._box.weights):
-            table = PatternTable(self._box.weights, pattern, columns, precision)
-            yield Round(table, partial(self._cases_of_windows, table), reaches_all=True)
+    @contextlib.contextmanager
+    def _noting_faults(self, findings: _Findings, tokens: int) -> Iterator[None]:
+        try:
+            yield
+        except WrongResultError as error:
+            sighting, place = error.sighting, error.sighting.place
+            has_a_weight = any(wrong.place.column is not None for wrong in findings.wrong.values())
+            if not has_a_weight and len(findings.wrong) < _MOST_PLACED:
+                sighting, place = Reduction(self._box, self._design.weights, sighting).place(self._design.declared)
+            findings.sightings[tokens], findings.wrong[tokens] = sighting, WrongToken(sighting.token, place)
 
-    def _cases_of_windows(self, table: PatternTable, tokens: int) -> Iterator[Case]:
-        """Where any one variant of a pattern reaches every weight, each batch size takes only its share of them."""
-        probes, variants = np.arange(table.probes), len(table.pattern.rows)
-        if table.pattern.variants:
-            shares = min(variants, len(self._batches))
-            own_share = self._batches.index(tokens) % shares
-            variant_of_probe = probes % variants
-            probes = probes[variant_of_probe % shares == own_share]
-        return self._cases.every_pair(probes, tokens)
 
-    def _check(self, check: str, batches: list[int], rounds: Callable[[Precision], Iterator[Round]]) -> _Results:
-        results = self._results[check] = _Results(batches, self._contracts[0])
-        waiting = batches
-        for precision in self._contracts:
-            if waiting:
-                results.precision = precision
-                waiting = self._run_rounds(rounds(precision), waiting, results)
-        return results
+def _best_for_code_steps(firsts: Sequence[Round]) -> Round:
+    """Return a round that is done, or else the largest batch of the most precise, as it needs the fewest calls."""
+    least_noise = min(first.noise for first in firsts)
+    precise = [first for first in firsts if first.noise <= _ABOUT_AS_PRECISE * least_noise]
+    done = [first for first in firsts if not first.unresolved.any()]
+    return max(done or precise, key=lambda first: first.tokens)
 
-    def _run_rounds(self, rounds: Iterator[Round], batches: list[int], results: _Results) -> list[int]:
-        """Returns the batch sizes that are not wrong so far, but need a looser contract."""
-        holding, unseen_error = batches, 0.0
-        for one in rounds:
-            holding = [tokens for tokens in holding if self._holds(one, tokens, results)]
-            if not holding:
-                break
-            if one.reaches_all:
-                unseen_error = max(unseen_error, one.table.unseen_error())
-                self._largest_weight = max(self._largest_weight, one.table.largest_weight)
-        if holding:
-            results.unseen_error = max(results.unseen_error, unseen_error)
-        return [tokens for tokens in batches if tokens not in holding and tokens not in results.wrong]
 
-    def _holds(self, one: Round, tokens: int, results: _Results) -> bool:
-        box, table = self._box, one.table
-        for case in one.cases(tokens):
-            x = case.activations(table.activations)
-            y = box.run(case, x)
-            if first_wrong(table.answers(table.precision), case, y):
-                # Judged at once, since a fault such as a race may not show again under the looser contract's probes.
-                if wrong := first_wrong(table.answers(self._declared), case, y):
-                    traced = trace(partial(box.run, case), x, case, wrong, box.right_row(case, wrong, self._declared))
-                    results.wrong[tokens] = WrongToken(wrong.position * tokens // case.positions, traced)
-                return False
-        return True
+def worst_sensitivity(
+    sensitivities: Sequence[Sensitivity], unresolved: Callable[[list[int]], int] = max
+) -> Sensitivity:
+    """Join those of several checkers. `unresolved` is `sum` if they had different tensors."""
+    return Sensitivity(
+        precision=max((one.precision for one in sensitivities), key=CONTRACT_NAMES.index),
+        unseen_error=max(one.unseen_error for one in sensitivities),
+        unseen_error_at_other_batches=max(one.unseen_error_at_other_batches for one in sensitivities),
+        weights_unresolved=unresolved([one.weights_unresolved for one in sensitivities]),
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ from repack.verification.on_host.probes import draw_codes
 from repack.verification.on_host.weights import Weights
 from repack.verification.tracing import PEAK
 
-_MOST_COLUMNS_A_BLOCK = 4
 UNEVEN_TERMS = 4
 UNEVEN_REACH = 4  # their largest value, in units of PEAK and rounded up
 
@@ -38,21 +36,6 @@ class Mixture:
     def _signs(self, count: int) -> Array:
         return self._rng.choice([-1, 1], count)
 
-    def _within(self, blocks: Array, count: int) -> Array:
-        """[blocks, count]: random columns of each block."""
-        places = self._rng.permuted(np.tile(np.arange(BLOCK), (len(blocks), 1)), axis=1)[:, :count]
-        columns: Array = np.minimum(BLOCK * blocks[:, None] + places, self._columns - 1)
-        return columns
-
-    def spread(self, terms: int) -> Iterator[Sparse]:
-        """A few probes of at most that many columns, far apart, that together reach every block."""
-        chosen = self._within(np.arange(self._blocks), min(max(1, terms // self._blocks), _MOST_COLUMNS_A_BLOCK))
-        chosen[-1, -1] = self._columns - 1  # a loop that ends early loses this one
-        count = ceil_div(chosen.size, terms)
-        for first in range(count):
-            columns = np.unique(chosen[first::count])
-            yield Sparse(columns, PEAK * self._signs(len(columns)))
-
     def any_codes(self, width: int) -> Sparse:
         """A window with all 8-bit values."""
         columns = self._window(width)
@@ -73,6 +56,6 @@ class Mixture:
         """Two neighbouring blocks and any two, each with its own scale. Exact in bf16, but not in 8 bits."""
         first = self._rng.integers(self._blocks)
         blocks = np.array([first, (first + 1) % self._blocks, *self._rng.integers(self._blocks, size=UNEVEN_TERMS - 2)])
-        columns = np.unique(self._within(blocks, 1))
+        columns = np.unique(np.minimum(BLOCK * blocks + self._rng.integers(BLOCK, size=len(blocks)), self._columns - 1))
         sizes = 2 * self._rng.integers(ceil_div(PEAK, 2), UNEVEN_REACH * PEAK // 2, len(columns))
         return Sparse(columns, sizes * self._signs(len(columns)))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,8 +18,12 @@ _F32_ROUNDINGS = 16  # of a term, in the kernel and the reference together, with
 # What flushing an f32 subnormal can cost, once that is multiplied by an integer dot product and a token's factor.
 _F32_UNDERFLOW = 2.0**-126 * 2.0**32
 _F16_UNIT = 2.0**-11
+_BF16_UNIT = 2.0**-8
 _F16_UNDERFLOW = 2.0**-25  # half the distance between subnormals
 _LARGEST_ACTIVATION_CODE = 127
+_NO_BOUND = 40.0  # the logarithm of a relative error that says nothing, and that f32 still holds
+
+Number = TypeVar("Number", float, Array)
 
 
 class Magnitudes(NamedTuple):
@@ -26,12 +31,12 @@ class Magnitudes(NamedTuple):
 
     sizes: Array  # the most that a weight's terms can add up to, to which rounding errors are proportional
     steps: Array  # the least by which another code changes a weight; 0 where none does
-    scale_underflow: Array | float  # what a weight may lose because its scale is subnormal in f16
+    scale_underflow: Array  # what a weight may lose because its scale is subnormal in f16
 
 
 @dataclass(frozen=True)
 class Precision:
-    """A kernel's contract. Either kind may also round activations to eight bits, since the probes survive that."""
+    """A kernel's contract. Each kind may also round activations to eight bits, since the probes survive that."""
 
     name: str
     narrow_roundings: int  # how often one term may pass through the narrow format
@@ -39,42 +44,62 @@ class Precision:
     largest: float  # that any value on the way may reach
     exponents: range  # each token is multiplied by one of these powers of two
     narrow_unit: float = _F16_UNIT
+    weights_in_f16: bool = False  # whether a scale, a minimum or a weight may underflow there
+    products_in_f16: bool = False  # the same for a product
     code_unit: float = 2.0**-7  # of the probes, where the range allows: activations are then just below 1
     scaled_code: float = 0.0  # the largest that meets a product of two scales in f16, if the kernel may form one
 
     def relative_error(self, terms: int) -> float:
-        """Of a sum of that many terms, in any order, as a share of their sizes."""
+        """Return the bound of a sum of that many terms, in any order, as a share of their sizes."""
         narrow = self.narrow_roundings + (terms - 1 if self.narrow_sums else 0)
         wide = _F32_ROUNDINGS + 2 * terms  # the reference adds in f32 too
-        return float(np.expm1(narrow * np.log1p(self.narrow_unit) + wide * np.log1p(_F32_UNIT)))
+        exponent = narrow * math.log1p(self.narrow_unit) + wide * math.log1p(_F32_UNIT)
+        return math.expm1(min(exponent, _NO_BOUND))
 
-    def tolerances(self, magnitudes: Magnitudes, terms: int) -> Array:
-        """What each weight adds to the bound of such a sum, for each unit of its activation."""
-        tolerances: Array = np.float32(self.relative_error(terms)) * magnitudes.sizes
-        if self.narrow_roundings:
-            tolerances += weight_underflow(magnitudes)
-        return tolerances
+    def underflow(self, terms: Number, activations: Number) -> Number:
+        """Return what a sum may lose however small its weights are. `activations` is the sum of their magnitudes.
 
-    def underflow(self, terms: int) -> float:
-        """What the products of such a sum may lose, however small their activations are."""
-        if not self.narrow_sums:
-            return terms * _F32_UNDERFLOW
-        return terms * (3 + self.scaled_code * _LARGEST_ACTIVATION_CODE) * _F16_UNDERFLOW
+        What a subnormal scale loses depends on the scale, and comes on top of this.
+        """
+        of_product = _F32_UNDERFLOW
+        if self.products_in_f16:
+            of_product = (3 + self.scaled_code * _LARGEST_ACTIVATION_CODE) * _F16_UNDERFLOW
+        of_weight = 2 * _F16_UNDERFLOW if self.weights_in_f16 else 0.0  # its minimum, and its own value
+        return terms * of_product + activations * of_weight
+
+    def quantiser_drift(self) -> float:
+        """Return how far 8 bits may move an activation that they do not hold exactly, as a share of the largest.
+
+        That is a whole step, however the quantiser rounds, and what its block's scale and its block's sum lose.
+        """
+        return (1 + 1 / _LARGEST_ACTIVATION_CODE) * (1 + self.narrow_unit) ** 2 - 1
 
 
 F32 = Precision("f32", narrow_roundings=0, narrow_sums=False, largest=2.0**127, exponents=range(-6, 9))
 # The scale, its product with the code, that less the minimum, times the activation, times its scale, and the result.
-F16 = Precision("f16", narrow_roundings=6, narrow_sums=True, largest=LARGEST_HALF, exponents=range(2))
+BF16 = dataclasses.replace(F32, name="bf16", narrow_roundings=6, narrow_sums=True, narrow_unit=_BF16_UNIT)
+F16 = Precision(
+    "f16",
+    narrow_roundings=6,
+    narrow_sums=True,
+    largest=LARGEST_HALF,
+    exponents=range(2),
+    weights_in_f16=True,
+    products_in_f16=True,
+)
+CONTRACT_NAMES = (F32.name, F16.name, BF16.name)  # from the strictest
 
 
 def contracts(name: str, kind: BlockType, rounded_scales: bool = False) -> list[Precision]:
-    """The contract of that name, after any stricter one. A kernel that meets the stricter needs far fewer probes.
+    """Return the contract of that name, after f32's if it is another, so that a report can say which was met.
 
     `rounded_scales` is for a layout that holds its scales in f16 already, whatever the kernel does.
     """
-    strict = dataclasses.replace(F32, narrow_roundings=1) if rounded_scales else F32
+    strict = dataclasses.replace(F32, narrow_roundings=1, weights_in_f16=True) if rounded_scales else F32
     if name == F32.name:
         return [strict]
+    if name == BF16.name:
+        return [strict, dataclasses.replace(BF16, weights_in_f16=rounded_scales)]
     own_unit = 2.0**-kind.significant_bits if kind.significant_bits else 0.0  # a kernel may compute in bf16
     narrow = dataclasses.replace(F16, narrow_unit=max(_F16_UNIT, own_unit))
     if _is_shaped_like_q8_1(kind):
@@ -88,19 +113,6 @@ def _is_shaped_like_q8_1(kind: BlockType) -> bool:
     return kind.is_described and all(
         isinstance(term, Half) and not term.factors for term in (kind.formula.scale, kind.formula.minimum)
     )
-
-
-def quantiser_drift(largest: float) -> float:
-    """How far 8 bits may move an activation of a token with that largest value, if they do not hold it exactly.
-
-    That is a whole step, however the quantiser rounds, and what f16 takes from its block's scale and its block's sum.
-    """
-    return largest * ((1 + 1 / 127) * (1 + _F16_UNIT) ** 2 - 1)
-
-
-def weight_underflow(magnitudes: Magnitudes) -> Array | float:
-    """What f16's subnormals take from a weight: through its scale, its minimum and its own value."""
-    return magnitudes.scale_underflow + 2 * _F16_UNDERFLOW
 
 
 def scale_underflow(scales: Array) -> Array:

@@ -1,29 +1,23 @@
-"""The probes for a product that repack did not write, and their right results.
+"""The probes for a product that repack did not write.
 
-A pattern is a few random rows of activations, cut into windows. Each window of each row, with zeros around it, is one
-probe. Its values are whole numbers up to 127 times one power of two, with a 127 in every block of 32 that it reaches.
-So f16 and bf16 hold them exactly, and so does any 8-bit quantiser whose blocks are a multiple of 32, sums included.
-Where a row of a pattern is not of that form, its `drift` says how far a quantiser may move its values.
+A probe is a window of a random vector of activations, with zeros around it. Its values are whole numbers up to 127
+times one power of two, with a 127 in every block of 32 that it reaches. So f16 and bf16 hold them exactly, and so does
+any 8-bit quantiser whose blocks are a multiple of 32, sums included. Only the uneven probes are not of that form.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from repack.formats.arrays import Array
 from repack.kernels.spec import BLOCK, ceil_div
-from repack.verification.judging import Answers
-from repack.verification.on_host.precision import Precision, weight_underflow
-from repack.verification.on_host.weights import Weights
 from repack.verification.tracing import PEAK
 
 _LARGEST_EXACT_SUM = 2048  # of a block's codes, which q8_1 keeps in f16
-_TABLE_ENTRIES = 1 << 24
-_WHOLE_BLOCKS = 256  # columns; a multiple of every type's block
 
 
 def smallest_large_code(width: int) -> int:
@@ -48,120 +42,75 @@ def draw_codes(columns: int, width: int, large: bool, rng: np.random.Generator) 
 
 
 @dataclass(frozen=True)
-class Pattern:
-    width: int  # of a window: a power of two, or all the columns
-    rows: Array  # f32 [vectors, K]
-    terms: Array  # [vectors]: the most values in a window that are not zero
-    drift: Array  # [vectors]
-    variants: bool = False  # whether any one row is enough to reach every weight
+class Probes:
+    """The first `covering` of them are windows of large codes, in which every weight counts, and all of one width."""
+
+    vectors: Array  # f32 [V, K]
+    windows: Array  # i32 [probes, 3]: the vector, its first column and the column after its last
+    is_uneven: Array  # [probes]: whether an 8-bit quantiser moves its values
+    covering: int
+    width: int  # of the covering probes: a power of two, or all the columns
+    smallest: float  # of their values
 
     @classmethod
-    def draw(cls, columns: int, width: int, vectors: int, code_unit: float, rng: np.random.Generator) -> Pattern:
-        """The first row has only large codes, so that every weight counts."""
-        codes = [draw_codes(columns, width, large=vector == 0, rng=rng) for vector in range(vectors)]
-        rows = (np.array(codes) * code_unit).astype(np.float32)
-        return cls(width, rows, terms=np.full(vectors, width), drift=np.zeros(vectors))
+    def draw(cls, columns: int, width: int, vectors: int, code_unit: float, rng: np.random.Generator) -> Probes:
+        """Draw that many vectors, and cut each into covering probes. They are in the order of their columns."""
+        codes = np.array([draw_codes(columns, width, large=True, rng=rng) for _ in range(vectors)])
+        starts = np.arange(0, columns, width).repeat(vectors)
+        windows = np.stack([np.arange(len(starts)) % vectors, starts, np.minimum(starts + width, columns)], axis=1)
+        return cls(
+            vectors=(codes * code_unit).astype(np.float32),
+            windows=windows.astype(np.int32),
+            is_uneven=np.zeros(len(windows), bool),
+            covering=len(windows),
+            width=width,
+            smallest=smallest_large_code(width) * code_unit,
+        )
 
-    def with_sign_variants(self) -> Pattern:
-        """One row, and copies of it in which any two columns of a window have the same sign in some but not in all."""
-        places = np.arange(self.rows.shape[1])
-        flips = [np.zeros_like(places), *(places >> bit & 1 for bit in range(self.width.bit_length() - 1))]
-        rows = np.where(flips, -self.rows[0], self.rows[0])
-        return Pattern(self.width, rows, terms=np.full(len(rows), self.width), drift=np.zeros(len(rows)), variants=True)
+    def __len__(self) -> int:
+        return len(self.windows)
 
-    def spans(self, weights: Weights) -> Iterator[range]:
-        """Runs of whole windows and whole blocks, as long as a PatternTable of that size allows, and never empty."""
-        columns = weights.dims.columns
-        unit = math.lcm(self.width, _WHOLE_BLOCKS)
-        entries_a_unit = unit // self.width * len(self.rows) * weights.rows
-        length = unit * max(1, _TABLE_ENTRIES // entries_a_unit)
-        for start in range(0, columns, length):
-            yield range(start, min(start + length, columns))
+    def followed_by(self, rows: Array, is_uneven: Array) -> Probes:
+        """Return these and some others, which are given as f32 [probes, K]."""
+        is_set = rows != 0
+        starts, stops = is_set.argmax(axis=1), rows.shape[1] - is_set[:, ::-1].argmax(axis=1)
+        windows = np.stack([len(self.vectors) + np.arange(len(rows)), starts, stops], axis=1).astype(np.int32)
+        return dataclasses.replace(
+            self,
+            vectors=np.concatenate([self.vectors, rows]),
+            windows=np.concatenate([self.windows, windows]),
+            is_uneven=np.concatenate([self.is_uneven, is_uneven]),
+        )
 
+    def _sums(self, values: Array) -> Array:
+        """Return each probe's sum of some values, [V, K]."""
+        running = np.zeros((len(values), values.shape[1] + 1))
+        np.cumsum(values, axis=1, dtype=np.float64, out=running[:, 1:])
+        vectors, starts, stops = self.windows.T
+        sums: Array = running[vectors, stops] - running[vectors, starts]
+        return sums
 
-def _by_windows(values: Array, width: int) -> Array:
-    """[rows, columns] as [rows, windows, width], filled up with zeros."""
-    if missing := -values.shape[1] % width:
-        values = np.pad(values, [(0, 0), (0, missing)])
-    return values.reshape(len(values), -1, width)
+    @cached_property
+    def terms(self) -> Array:
+        """How many of each probe's values are not zero, and at least 1."""
+        return np.maximum(self._sums(self.vectors != 0), 1).astype(np.int64)
 
+    @cached_property
+    def totals(self) -> Array:
+        """The sum of each probe's magnitudes."""
+        return self._sums(np.abs(self.vectors))
 
-def _window_sums(weights: Array, activations: Array, width: int) -> Array:
-    """[rows, columns] times [vectors, columns] within each window, as [windows·vectors, rows]."""
-    left, right = _by_windows(activations, width), _by_windows(weights, width)
-    sums: Array = left.transpose(1, 0, 2) @ right.transpose(1, 2, 0)
-    return sums.reshape(-1, len(weights))
-
-
-class PatternTable:
-    """The probes of a pattern within some columns, with their right results and bounds: f32 [probes, E, M]."""
-
-    def __init__(self, weights: Weights, pattern: Pattern, columns: range, precision: Precision) -> None:
-        self.pattern, self.columns, self.precision = pattern, columns, precision
-        self._weights = weights
-        self._activations = pattern.rows[:, columns.start : columns.stop]
-        self.probes = ceil_div(len(columns), pattern.width) * len(pattern.rows)
-        self._known_bounds: dict[Precision, Array] = {}
-
-        expected = np.empty((self.probes, weights.rows), np.float32)
-
-        def fill(rows: slice) -> float:
-            decoded = weights.decode(rows, columns)
-            expected[:, rows] = _window_sums(decoded, self._activations, pattern.width)
-            return float(max(decoded.max(), -decoded.min()))
-
-        self.largest_weight = max(weights.by_slabs(fill, len(columns)))
-        self.expected = expected.reshape(self.probes, weights.dims.experts, weights.dims.rows)
-
-    def answers(self, precision: Precision) -> Answers:
-        return Answers(self.expected, self.bounds(precision))
-
-    def bounds(self, precision: Precision) -> Array:
-        if precision not in self._known_bounds:
-            self._known_bounds[precision] = self._bounds(precision).reshape(self.expected.shape)
-        return self._known_bounds[precision]
-
-    def _bounds(self, precision: Precision) -> Array:
-        weights, pattern = self._weights, self.pattern
-        cell = math.gcd(pattern.width, weights.weights_per_scale)  # columns that share their window and their scale
-
-        def by_cells(values: Array) -> Array:
-            sums: Array = _by_windows(values.astype(np.float32), cell).sum(axis=2)
-            return sums
-
-        def summed(of_runs: Array, of_cells: Array) -> Array:
-            repeats = weights.weights_per_scale // cell
-            return _window_sums(np.repeat(of_runs, repeats, axis=1), of_cells, pattern.width // cell)
-
-        drift = pattern.drift[:, None] * (self._activations != 0)
-        largest = np.abs(self._activations) + drift
-        relative_errors = np.array([precision.relative_error(terms) for terms in pattern.terms])
-        per_size, per_loss = by_cells(largest * relative_errors[:, None] + drift), by_cells(largest)
-        underflow = np.resize([precision.underflow(terms) for terms in pattern.terms], self.probes).astype(np.float32)
-        bounds = np.empty((self.probes, weights.rows), np.float32)
-
-        def fill(rows: slice) -> None:
-            magnitudes = weights.magnitudes(rows, self.columns)
-            bounds[:, rows] = summed(magnitudes.sizes, per_size) + underflow[:, None]
-            if precision.narrow_roundings:
-                bounds[:, rows] += summed(
-                    np.broadcast_to(weight_underflow(magnitudes), magnitudes.sizes.shape), per_loss
-                )
-
-        for _ in weights.by_slabs(fill, len(self.columns)):
-            pass
-        return bounds
-
-    def unseen_error(self) -> float:
-        """The largest error in one weight that could hide from a drawn pattern, should rounding work against it."""
-        large_codes = self.bounds(self.precision)[:: len(self.pattern.rows)]
-        return 2 * float(large_codes.max()) / float(np.abs(self._activations[0]).min())
-
-    def activations(self, probes: Array) -> Array:
-        """f32 [probes, K]."""
-        width, columns = self.pattern.width, self._weights.dims.columns
-        windows, vectors = np.divmod(probes, len(self.pattern.rows))
-        x = np.zeros((len(probes), ceil_div(columns, width), width), np.float32)
-        places = self.columns.start // width + windows
-        x[np.arange(len(probes)), places] = _by_windows(self._activations, width)[vectors, windows]
-        return np.ascontiguousarray(x.reshape(len(probes), -1)[:, :columns])
+    def activations(self, chosen: Array) -> Array:
+        """Return a new array with the rows of some probes, f32 [chosen, K]."""
+        vectors, starts, stops = self.windows[chosen].T
+        columns = self.vectors.shape[1]
+        widest = int((stops - starts).max())
+        if widest > columns // 2:  # copying whole vectors is then quicker
+            x: Array = self.vectors[vectors]
+            for row in np.flatnonzero(stops - starts < columns):
+                x[row, : starts[row]] = x[row, stops[row] :] = 0
+            return x
+        places = np.minimum(starts[:, None] + np.arange(widest), stops[:, None] - 1)
+        x = np.zeros((len(chosen), columns), np.float32)
+        x[np.arange(len(chosen))[:, None], places] = self.vectors[vectors[:, None], places]
+        return x

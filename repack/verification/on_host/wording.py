@@ -26,9 +26,14 @@ def listed(numbers: Iterable[int]) -> str:
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
 
 
+def shown_batch(wrong: Mapping[int, WrongToken]) -> int:
+    """Return the batch size that a failure tells of: the smallest with a wrong weight, or else the smallest."""
+    return min(wrong, key=lambda tokens: (wrong[tokens].place.column is None, tokens))
+
+
 def describe_failure(check: str, wrong: Mapping[int, WrongToken], right: Sequence[int]) -> Failure:
     """`wrong` has the first wrong result of each batch size that had one."""
-    tokens = min(wrong, key=lambda tokens: (wrong[tokens].place.column is None, tokens))
+    tokens = shown_batch(wrong)
     token, shown = wrong[tokens]
     message = f"wrong at N={listed(wrong)}"
     if right:

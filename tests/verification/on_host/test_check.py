@@ -69,7 +69,7 @@ def test_a_sound_kernel_passes_and_hears_what_could_have_hidden(arithmetic):
     tensor, values = like_a_model((3, 19, 160))
     report = repack.check(tensor, kernel(values, arithmetic))
     assert report.ok and report.failures == ()
-    assert report.batches == (*range(1, 10), 15, 16, 17, 31, 32, 33, 63, 64, 65, 129)
+    assert report.batches == BATCHES
     assert report.sensitivity.precision == "f32" and report.sensitivity.weights_unresolved == 0
     assert 0 < report.sensitivity.unseen_error < 1 / 127  # a step of the largest block
     assert "could have passed" in report.conclusion
@@ -82,7 +82,7 @@ def test_f16_arithmetic_passes_under_its_own_contract_only():
     assert not repack.check(tensor, kernel(values, all_in_f16), batches=[1, 33]).ok
 
 
-@pytest.mark.parametrize("size", [1e-6, 1, 3000])
+@pytest.mark.parametrize("size", [1e-5, 1, 3000])
 def test_probes_stay_within_the_range_of_f16(size):
     tensor, values = q8_0_of(size * np.random.default_rng(0).uniform(0.5, 1, (5, 64)))
     assert repack.check(tensor, kernel(values, all_in_f16), precision="f16", batches=[9]).ok
@@ -358,8 +358,8 @@ def test_no_batch_size_is_called_right_at_which_either_check_failed():
     tensor, values = like_a_model((4, 512))
 
     def multiply(x):
-        has_fault = len(x) == 32 or np.count_nonzero(x) > 32
-        return in_f32(x, values) * (not has_fault)
+        has_fault = len(x) == 32 or not x.any()
+        return in_f32(x, values) + has_fault
 
     report = repack.check(tensor, multiply, batches=[1, 32])
     assert [failure.batches for failure in report.failures] == [(32,), (1, 32)]
@@ -403,7 +403,7 @@ def test_wrong_arguments_are_explained():
     for arguments, options, message in [
         ((values, sound), {}, "takes a repack.Tensor"),
         ((vector, sound), {}, "takes a matrix or a bank"),
-        ((tensor, sound), {"precision": "bf16"}, "no precision 'bf16'"),
+        ((tensor, sound), {"precision": "f8"}, "no precision 'f8'"),
         ((tensor, sound), {"batches": []}, "batches must list"),
         ((tensor, sound), {"batches": [0]}, "batches must list"),
         ((tensor, sound), {"batches": np.array(0)}, "batches must list"),

@@ -1,0 +1,61 @@
+"""Calls the reference in C, which is optional and knows the common types. reference.py defines its answers."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from repack.formats.arrays import Array
+from repack.formats.types import BlockType
+
+_INTERFACE = 1  # as in _reference.c
+
+
+class RowFormat(NamedTuple):
+    """As `Rows` in c/rows.h."""
+
+    type_name: str
+    columns: int
+    reach: float = 0.0
+    step: float = 0.0
+    least_share: float = 0.0
+    least_step: float = 0.0
+
+
+def _load_extension() -> ModuleType | None:
+    try:
+        from repack.verification.on_host import _reference
+    except ImportError:
+        return None
+    # A checkout can hold an extension that was built from older sources.
+    return _reference if getattr(_reference, "INTERFACE", None) == _INTERFACE else None
+
+
+extension = _load_extension()
+
+
+def knows(kind: BlockType) -> bool:
+    return extension is not None and bool(extension.knows(kind.name))
+
+
+def decode(kind: BlockType, blocks: Array, columns: int) -> Array:
+    assert extension
+    weights = np.empty((len(blocks), columns), np.float32)
+    extension.decode(RowFormat(kind.name, columns), blocks, weights)
+    return weights
+
+
+def survey(row_format: RowFormat, blocks: Array) -> tuple[float, float, int, int]:
+    assert extension
+    found: tuple[float, float, int, int] = extension.survey(row_format, blocks)
+    return found
+
+
+def multiply(
+    row_format: RowFormat, blocks: Array, vectors: Array, windows: Array, sums: tuple[Array, ...], first_row: int
+) -> None:
+    """Fill in the sums, which are f32 [windows, M], for the rows that start at `first_row` of M."""
+    assert extension
+    extension.multiply(row_format, blocks, vectors, windows, sums, first_row, sums[0].shape[1])
