@@ -5,7 +5,7 @@
 #include "c/rows.h"
 
 /* Raise it, here and in c_reference.py, when the arguments change. */
-enum { INTERFACE = 1 };
+enum { INTERFACE = 2 };
 
 static bool refuse(void) {
     PyErr_SetString(PyExc_ValueError, "the buffers do not fit the rows");
@@ -70,14 +70,13 @@ static PyObject *survey(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O!y*", &PyTuple_Type, &format, &blocks)) return NULL;
     Rows rows;
     Survey found = {0};
-    bool had_memory = true;
     if (parse_rows(format, &blocks, &rows)) {
         Py_BEGIN_ALLOW_THREADS
-        had_memory = reference_survey(&rows, &found);
+        reference_survey(&rows, &found);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&blocks);
-    if (PyErr_Occurred() || !had_memory) return none_unless_failed(had_memory);
+    if (PyErr_Occurred()) return NULL;
     return Py_BuildValue("ffnn", found.largest_size, found.largest_weight, found.zero_rows, found.unresolved);
 }
 
@@ -111,11 +110,56 @@ static PyObject *multiply(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return none_unless_failed(had_memory);
 }
 
+/* A row of results, and the row of a table that it is held against. */
+typedef struct {
+    int32_t position;
+    int32_t pair;
+    float factor;
+    float underflow;
+} Comparison;
+
+static bool comparisons_fit(const Comparison *comparisons, ptrdiff_t count, ptrdiff_t positions, ptrdiff_t pairs) {
+    for (ptrdiff_t i = 0; i < count; i++) {
+        const Comparison one = comparisons[i];
+        if (one.position < 0 || one.position >= positions || one.pair < 0 || one.pair >= pairs) return false;
+    }
+    return true;
+}
+
+/* The first three arrays have rows of `length` floats. The last gets a float for each comparison. */
+static PyObject *worst_errors(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    enum { RESULTS, EXPECTED, SIZES, COMPARISONS, WORST, BUFFERS };
+    Py_buffer buffers[BUFFERS];
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(arguments, "ny*y*y*y*w*", &length, &buffers[RESULTS], &buffers[EXPECTED], &buffers[SIZES],
+                          &buffers[COMPARISONS], &buffers[WORST]))
+        return NULL;
+    const Comparison *comparisons = buffers[COMPARISONS].buf;
+    const ptrdiff_t count = buffers[COMPARISONS].len / (ptrdiff_t)sizeof(Comparison);
+    const bool fits = length > 0 && buffers[SIZES].len == buffers[EXPECTED].len && floats_in(&buffers[WORST]) == count &&
+                      comparisons_fit(comparisons, count, floats_in(&buffers[RESULTS]) / length,
+                                      floats_in(&buffers[EXPECTED]) / length);
+    if (fits || refuse()) {
+        const float *results = buffers[RESULTS].buf, *expected = buffers[EXPECTED].buf, *sizes = buffers[SIZES].buf;
+        float *worst = buffers[WORST].buf;
+        Py_BEGIN_ALLOW_THREADS
+        for (ptrdiff_t i = 0; i < count; i++) {
+            const Comparison one = comparisons[i];
+            worst[i] = reference_worst_error(results + one.position * length, one.factor, expected + one.pair * length,
+                                             sizes + one.pair * length, one.underflow, length);
+        }
+        Py_END_ALLOW_THREADS
+    }
+    for (int i = 0; i < BUFFERS; i++) PyBuffer_Release(&buffers[i]);
+    return none_unless_failed(true);
+}
+
 static PyMethodDef methods[] = {
     {.ml_name = "knows", .ml_meth = knows, .ml_flags = METH_VARARGS},
     {.ml_name = "decode", .ml_meth = decode, .ml_flags = METH_VARARGS},
     {.ml_name = "survey", .ml_meth = survey, .ml_flags = METH_VARARGS},
     {.ml_name = "multiply", .ml_meth = multiply, .ml_flags = METH_VARARGS},
+    {.ml_name = "worst_errors", .ml_meth = worst_errors, .ml_flags = METH_VARARGS},
     {.ml_name = NULL},
 };
 

@@ -10,7 +10,9 @@ import numpy as np
 from repack.formats.arrays import Array
 from repack.formats.types import BlockType
 
-_INTERFACE = 1  # as in _reference.c
+# These two are as in _reference.c.
+_INTERFACE = 2
+_COMPARISON = np.dtype([("position", "i4"), ("pair", "i4"), ("factor", "f4"), ("underflow", "f4")])
 
 
 class RowFormat(NamedTuple):
@@ -59,3 +61,15 @@ def multiply(
     """Fill in the sums, which are f32 [windows, M], for the rows that start at `first_row` of M."""
     assert extension
     extension.multiply(row_format, blocks, vectors, windows, sums, first_row, sums[0].shape[1])
+
+
+def worst_errors(y: Array, expected: Array, sizes: Array, **comparisons: Array) -> Array:
+    """As `Table.worst_errors`. `comparisons` has an array for each field of _COMPARISON."""
+    assert extension
+    records = np.empty(len(comparisons["pair"]), _COMPARISON)
+    for field, values in comparisons.items():
+        records[field] = values
+    worst = np.empty(len(records), np.float32)
+    with np.errstate(over="ignore"):
+        extension.worst_errors(y.shape[1], np.require(y, np.float32, "CA"), expected, sizes, records, worst)
+    return worst

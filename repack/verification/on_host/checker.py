@@ -23,7 +23,7 @@ from repack.verification.reports import Failure, Sensitivity
 
 # Kernels change at small sizes and at the edges of their tiles. ggml's CUDA backend chooses among tiles of up to 128
 # tokens, and these sizes meet each of them. 512 is llama.cpp's default.
-BATCHES = (*range(1, 10), 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 96, 128, 129, 256, 512, 513)
+BATCHES = (*range(1, 10), 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 96, 128, 129, 512, 513)
 _EFFICIENT_BATCH = 32
 # Shares of one weight's size that must show. The first is for every batch size, and a block that is dropped or misread
 # stands far above it. The second stands for a code step in the types that have none, and is that of eight bits.

@@ -10,7 +10,7 @@ import numpy as np
 from repack.formats.arrays import Array
 from repack.verification.cases import Case
 from repack.verification.judging import Wrong
-from repack.verification.on_host import reference
+from repack.verification.on_host import c_reference, reference
 from repack.verification.on_host.precision import Precision
 from repack.verification.on_host.probes import Probes
 from repack.verification.on_host.weights import Weights
@@ -57,13 +57,14 @@ class Table:
         underflow = precision.underflow(self.probes.terms[probes], self.probes.totals[probes])
         return underflow.astype(np.float32)[:, None]
 
-    def sizes(self, pairs: Array, precision: Precision) -> Array:
-        """Return what the errors of some pairs are relative to, f32 [pairs, M].
+    def _least_sizes(self, pairs: Array, precision: Precision) -> Array:
+        """Return the size at which rounding loses as much as underflow can."""
+        return self._underflow(pairs, precision) / np.float32(precision.relative_error(1))
 
-        Underflow counts as the size at which rounding loses as much, so that tiny rows do not pass for imprecise ones.
-        """
+    def sizes(self, pairs: Array, precision: Precision) -> Array:
+        """Return what some pairs' errors are relative to. It counts underflow, lest tiny rows pass for imprecise."""
         sizes: Array = self.sums.sizes[pairs]
-        sizes += self._underflow(pairs, precision) / np.float32(precision.relative_error(1))
+        sizes += self._least_sizes(pairs, precision)
         return sizes
 
     @np.errstate(all="ignore")
@@ -82,6 +83,16 @@ class Table:
 
     def worst_errors(self, results: Results, precision: Precision) -> Array:
         """Return the largest relative error of each position."""
+        if c_reference.extension:
+            return c_reference.worst_errors(
+                results.y,
+                self.sums.expected,
+                self.sums.sizes,
+                position=results.positions,
+                pair=results.pairs,
+                factor=results.factors,
+                underflow=self._least_sizes(results.pairs, precision)[:, 0],
+            )
         worst = [self.relative_errors(chunk, precision).max(axis=1) for chunk in results.chunks()]
         return np.concatenate([np.zeros(0, np.float32), *worst])
 
@@ -148,5 +159,8 @@ class Table:
     def largest_size(self, precision: Precision) -> float:
         """Return the largest that an error of a covering probe is relative to."""
         pairs = np.flatnonzero(self.probe_of < self.probes.covering)
-        floor = float(self._underflow(pairs, precision).max()) / precision.relative_error(1)
-        return float(self.sums.sizes.max(axis=1)[pairs].max()) + floor
+        return float(self._largest_sum_of_sizes + self._least_sizes(pairs, precision).max())
+
+    @cached_property
+    def _largest_sum_of_sizes(self) -> float:
+        return float(self.sums.sizes.max(axis=1)[self.probe_of < self.probes.covering].max())

@@ -30,10 +30,9 @@ INLINED void set_two_groups(Run *run, ptrdiff_t pair, float scale, float minimum
 
 /* 32 codes from 16 bytes: first the low nibbles, then the high ones. */
 INLINED void nibbles(const uint8_t *restrict bytes, int8_t *restrict codes) {
-    for (ptrdiff_t i = 0; i < 16; i++) {
-        codes[i] = (int8_t)(bytes[i] & 15);
-        codes[16 + i] = (int8_t)(bytes[i] >> 4);
-    }
+    typedef uint8_t Bytes __attribute__((vector_size(16), aligned(1), may_alias));
+    *(Bytes *)codes = *(const Bytes *)bytes & 15;
+    *(Bytes *)(codes + 16) = *(const Bytes *)bytes >> 4;
 }
 
 INLINED void add_fifth_bits(const uint8_t *restrict bytes, int8_t *restrict codes) {

@@ -14,52 +14,74 @@ typedef struct {
     float *weights;
     float *sizes;
     float *steps; /* of each group; infinite where it has none, or one that is too small to tell from rounding */
-    ptrdiff_t unresolved; /* weights of the latter kind */
 } Row;
+
+/* Of the groups of a run. */
+typedef struct {
+    float sizes[RUN / GROUP];
+    float steps[RUN / GROUP]; /* as a row's */
+    uint32_t largest_size;    /* see magnitude_bits */
+    int unresolved;           /* groups whose step is too small */
+} Magnitudes;
 
 static bool allocate(Row *row, ptrdiff_t columns) {
     const ptrdiff_t padded = (columns + RUN - 1) / RUN * RUN;
-    row->weights = aligned_alloc(64, (size_t)(2 * padded + padded / GROUP) * sizeof(float));
+    const ptrdiff_t cache_line = 64;
+    row->weights = aligned_alloc(cache_line, (size_t)(2 * padded + padded / GROUP) * sizeof(float));
     if (!row->weights) return false;
     row->sizes = row->weights + padded;
     row->steps = row->sizes + padded;
-    row->unresolved = 0;
     for (ptrdiff_t group = 0; group < padded / GROUP; group++) row->steps[group] = INFINITY;
     return true;
 }
 
 INLINED ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
 
-/* Fills in the row from column `start` on. Returns how many groups are unresolved. */
-INLINED int expand(const Rows *rows, const Run *restrict run, ptrdiff_t groups, const Row *row, ptrdiff_t start) {
-    float *restrict weights = row->weights + start;
-    float *restrict sizes = row->sizes + start;
-    float *restrict steps = row->steps + start / GROUP;
-    const Rows rule = *rows;
-    float group_sizes[RUN / GROUP];
+INLINED uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
+
+/* These are in the order of the magnitudes, with NaN above them all. */
+INLINED uint32_t magnitude_bits(float value) { return bits_of_float(value) & 0x7FFFFFFFu; }
+
+INLINED uint32_t largest_magnitude(const float *values, ptrdiff_t count) {
+    uint32_t largest = 0;
+    for (ptrdiff_t i = 0; i < count; i++) largest = larger(largest, magnitude_bits(values[i]));
+    return largest;
+}
+
+/* A run that the row's end cuts short is filled up with zeros. */
+INLINED void unpack_run(const Decoder *decoder, const uint8_t *blocks, ptrdiff_t weights, Run *run) {
+    if (weights < RUN) memset(run, 0, sizeof *run);
+    decoder->unpack(blocks, (int32_t)weights / (int32_t)decoder->block_weights, run);
+}
+
+INLINED void measure(const Rows *restrict rows, const Run *restrict run, Magnitudes *restrict magnitudes) {
+    uint32_t largest_size = 0;
     int unresolved = 0;
-    for (ptrdiff_t g = 0; g < groups; g++) {
-        group_sizes[g] = fabsf(run->scales[g]) * rule.reach + fabsf(run->minimums[g]);
-        const float step = fabsf(run->scales[g]) * rule.step;
-        const uint32_t if_hidden = -(uint32_t)(step <= rule.least_share * group_sizes[g] + rule.least_step);
-        steps[g] = float_of_bits((bits_of_float(step) & ~if_hidden) | (bits_of_float(INFINITY) & if_hidden));
+#pragma GCC unroll 2 /* unrolled in full, it is not vectorised */
+    for (ptrdiff_t g = 0; g < RUN / GROUP; g++) {
+        const float size = fabsf(run->scales[g]) * rows->reach + fabsf(run->minimums[g]);
+        const float step = fabsf(run->scales[g]) * rows->step;
+        const uint32_t if_hidden = -(uint32_t)(step <= rows->least_share * size + rows->least_step);
+        magnitudes->sizes[g] = size;
+        magnitudes->steps[g] = float_of_bits((bits_of_float(step) & ~if_hidden) | (bits_of_float(INFINITY) & if_hidden));
+        largest_size = larger(largest_size, magnitude_bits(size));
         unresolved += (if_hidden & bits_of_float(step)) != 0;
     }
+    magnitudes->largest_size = largest_size;
+    magnitudes->unresolved = unresolved;
+}
+
+INLINED void expand(const Run *restrict run, float *restrict weights) {
     int32_t codes[RUN];
-    for (ptrdiff_t i = 0; i < GROUP * groups; i++) codes[i] = (int32_t)run->codes[i];
-    for (ptrdiff_t g = 0; g < groups; g++) {
-        for (int part = 0; part < GROUP; part += LANES) {
-            const ptrdiff_t i = GROUP * g + part;
-            const Floats values = __builtin_convertvector(*(const Ints *)(codes + i), Floats);
-            *(Floats *)(weights + i) = run->scales[g] * values - run->minimums[g];
-            *(Floats *)(sizes + i) = (Floats){0} + group_sizes[g];
-        }
+    for (ptrdiff_t i = 0; i < RUN; i++) codes[i] = (int32_t)run->codes[i];
+    for (ptrdiff_t i = 0; i < RUN; i += LANES) {
+        const Floats values = __builtin_convertvector(*(const Ints *)(codes + i), Floats);
+        *(Floats *)(weights + i) = run->scales[i / GROUP] * values - run->minimums[i / GROUP];
     }
-    return unresolved;
 }
 
 /* `start` is a multiple of RUN, and so is `stop` unless the row ends there. */
-VECTORISED static void decode_row(const Rows *rows, ptrdiff_t index, ptrdiff_t start, ptrdiff_t stop, Row *row) {
+VECTORISED static void decode_row(const Rows *rows, ptrdiff_t index, ptrdiff_t start, ptrdiff_t stop, const Row *row) {
     const Decoder *decoder = rows->decoder;
     const uint8_t *blocks = rows->blocks + bytes_of(decoder, index * rows->columns + start);
     if (decoder->widen) {
@@ -67,12 +89,16 @@ VECTORISED static void decode_row(const Rows *rows, ptrdiff_t index, ptrdiff_t s
         for (ptrdiff_t i = start; i < stop; i++) row->sizes[i] = fabsf(row->weights[i]);
         return;
     }
-    const ptrdiff_t run_blocks = RUN / decoder->block_weights;
-    for (; start < stop; start += RUN, blocks += run_blocks * decoder->block_bytes) {
-        const ptrdiff_t weights = smaller(RUN, stop - start);
+    const ptrdiff_t run_bytes = bytes_of(decoder, RUN);
+    for (; start < stop; start += RUN, blocks += run_bytes) {
         Run run;
-        decoder->unpack(blocks, run_blocks * weights / RUN, &run);
-        row->unresolved += (ptrdiff_t)GROUP * expand(rows, &run, weights / GROUP, row, start);
+        Magnitudes magnitudes;
+        unpack_run(decoder, blocks, smaller(RUN, stop - start), &run);
+        measure(rows, &run, &magnitudes);
+        expand(&run, row->weights + start);
+        memcpy(row->steps + start / GROUP, magnitudes.steps, sizeof magnitudes.steps);
+        float *sizes = row->sizes + start;
+        for (ptrdiff_t i = 0; i < RUN; i += LANES) *(Floats *)(sizes + i) = magnitudes.sizes[i / GROUP] - (Floats){0};
     }
 }
 
@@ -87,33 +113,38 @@ bool reference_decode(const Rows *rows, float *weights) {
     return true;
 }
 
-/* As its bits, which are in the order of the magnitudes, with NaN above them all. */
-VECTORISED static uint32_t largest_magnitude(const float *values, ptrdiff_t count) {
-    uint32_t largest = 0;
-    for (ptrdiff_t i = 0; i < count; i++) {
-        const uint32_t magnitude = bits_of_float(values[i]) & 0x7FFFFFFFu;
-        largest = magnitude > largest ? magnitude : largest;
-    }
-    return largest;
-}
-
-bool reference_survey(const Rows *rows, Survey *survey) {
-    Row row;
-    if (!allocate(&row, rows->columns)) return false;
+VECTORISED void reference_survey(const Rows *rows, Survey *survey) {
+    const Decoder *decoder = rows->decoder;
+    const ptrdiff_t run_bytes = bytes_of(decoder, RUN);
     uint32_t largest_size = 0;
     uint32_t largest_weight = 0;
-    ptrdiff_t zero_rows = 0;
+    *survey = (Survey){0};
     for (ptrdiff_t index = 0; index < rows->count; index++) {
-        decode_row(rows, index, 0, rows->columns, &row);
-        const uint32_t size = largest_magnitude(row.sizes, rows->columns);
-        const uint32_t weight = largest_magnitude(row.weights, rows->columns);
-        largest_size = size > largest_size ? size : largest_size;
-        largest_weight = weight > largest_weight ? weight : largest_weight;
-        zero_rows += weight == 0;
+        const uint8_t *blocks = rows->blocks + bytes_of(decoder, index * rows->columns);
+        uint32_t largest_of_row = 0; /* among the runs that are decoded */
+        for (ptrdiff_t start = 0; start < rows->columns; start += RUN, blocks += run_bytes) {
+            const ptrdiff_t count = smaller(RUN, rows->columns - start);
+            float weights[RUN];
+            if (decoder->widen) {
+                decoder->widen(blocks, count, weights);
+            } else {
+                Run run;
+                Magnitudes magnitudes;
+                unpack_run(decoder, blocks, count, &run);
+                measure(rows, &run, &magnitudes);
+                largest_size = larger(largest_size, magnitudes.largest_size);
+                survey->unresolved += (ptrdiff_t)GROUP * magnitudes.unresolved;
+                /* No weight is larger than its size, so most runs can tell nothing new. */
+                if (largest_of_row && magnitudes.largest_size <= largest_weight) continue;
+                expand(&run, weights);
+            }
+            largest_of_row = larger(largest_of_row, largest_magnitude(weights, count));
+        }
+        largest_weight = larger(largest_weight, largest_of_row);
+        survey->zero_rows += largest_of_row == 0;
     }
-    *survey = (Survey){float_of_bits(largest_size), float_of_bits(largest_weight), zero_rows, row.unresolved};
-    free(row.weights);
-    return true;
+    survey->largest_size = float_of_bits(larger(largest_size, largest_weight));
+    survey->largest_weight = float_of_bits(largest_weight);
 }
 
 INLINED float total(const Floats *two) {
@@ -181,4 +212,14 @@ bool reference_multiply(const Rows *rows, const float *vectors, const Window *wi
     }
     free(row.weights);
     return true;
+}
+
+VECTORISED float reference_worst_error(const float *results, float factor, const float *expected, const float *sizes,
+                                       float underflow, ptrdiff_t count) {
+    const float inverse = 1 / factor;
+    uint32_t worst = 0;
+    for (ptrdiff_t i = 0; i < count; i++) {
+        worst = larger(worst, magnitude_bits((results[i] * inverse - expected[i]) / (sizes[i] + underflow)));
+    }
+    return float_of_bits(worst);
 }

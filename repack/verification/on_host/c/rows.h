@@ -44,9 +44,14 @@ INLINED ptrdiff_t bytes_of(const Decoder *decoder, ptrdiff_t weights) {
     return weights / decoder->block_weights * decoder->block_bytes;
 }
 
+void reference_survey(const Rows *rows, Survey *survey);
+
+/* The largest relative error of some results, which is NaN if any is. See table.py. */
+float reference_worst_error(const float *results, float factor, const float *expected, const float *sizes,
+                            float underflow, ptrdiff_t count);
+
 /* These return false if memory ran out. */
 bool reference_decode(const Rows *rows, float *weights);
-bool reference_survey(const Rows *rows, Survey *survey);
 bool reference_multiply(const Rows *rows, const float *vectors, const Window *windows, ptrdiff_t count, Sums sums);
 
 #endif
