@@ -5,7 +5,9 @@ python benchmarks/verify.py mixture GIGABYTES  a generated mixture of experts, b
 python benchmarks/verify.py tensor MEGABYTES   a generated model of one q4_k matrix
 python benchmarks/verify.py model MODEL.gguf   beside gguf.dequantize of the same file
 python benchmarks/verify.py selftest           the `tiled` and `moe` layouts, with an empty cache
+python benchmarks/verify.py shapes             with --runtime: a q4_k matrix, and ten times the rows and the columns
 
+With --runtime /PATH/TO/BUILD, and perhaps --device, it times `verify --runtime` of the GGUF, in full and with --quick.
 With --beside FOLDER, the repack in that checkout takes turns with this one, each on a container of its own making.
 """
 
@@ -14,12 +16,14 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +32,7 @@ import generated
 ROOT = Path(__file__).resolve().parents[1]
 CACHES = ("CUDA_CACHE_PATH", "POCL_CACHE_DIR", "XDG_CACHE_HOME")
 TENSOR_COLUMNS, Q4_K_ROW_BYTES = 4096, 2304
+SHAPES = [(4096, 4096), (40960, 4096), (4096, 40960)]
 PAUSE = 1.5  # seconds, in which a driver clears up after the last run's processes
 DECODE = """
 import gguf, sys, time
@@ -107,6 +112,39 @@ def source_for(what: str, argument: str | None, folder: Path) -> Path:
     return Path(argument).resolve() if argument else ROOT / "samples" / "granite-sample.gguf"
 
 
+def dequantize_seconds(source: Path) -> float:
+    return float(subprocess.check_output([sys.executable, "-c", DECODE, source]))
+
+
+def processor_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def measure_runtime(repack: Repack, what: str, source: Path, flags: list[str], rounds: int) -> None:
+    subprocess.run(["cat", source], stdout=subprocess.DEVNULL, check=True)  # into the page cache
+    verify = partial(repack.seconds, "verify", source, *flags)
+    report("--quick with an empty cache, s", [verify("--quick")])
+    before = processor_seconds()
+    verify()
+    report("processor time of verify --runtime, s", [processor_seconds() - before])
+    measures = {"verify --runtime, s": verify, "--quick, s": partial(verify, "--quick")}
+    if what == "model":
+        measures["gguf.dequantize, s"] = partial(dequantize_seconds, source)
+    first, _, *decoding = in_turns(measures, rounds).values()
+    for seconds in decoding:
+        report("verify over gguf.dequantize", [own / other for own, other in zip(first, seconds, strict=True)])
+
+
+def measure_shapes(repack: Repack, flags: list[str], rounds: int) -> None:
+    measures: dict[str, Callable[[], float]] = {}
+    for rows, columns in SHAPES:
+        specs = [("blk.0.ffn_up.weight", "q4_k", (rows, columns))]
+        source = generated.write_model(repack.folder / f"{rows}x{columns}.gguf", specs)
+        measures[f"{rows} x {columns}, s"] = partial(repack.seconds, "verify", source, *flags)
+    in_turns(measures, rounds)
+
+
 def measure_verify(repacks: list[Repack], what: str, source: Path, rounds: int) -> None:
     for repack in repacks:
         repack.seconds("convert", source, "-o", repack.container)
@@ -116,7 +154,7 @@ def measure_verify(repacks: list[Repack], what: str, source: Path, rounds: int) 
     if what == "mixture":
         measures["--checksums-only, s"] = lambda: repacks[0].verify("--checksums-only")
     if what == "model":
-        measures["gguf.dequantize, s"] = lambda: float(subprocess.check_output([sys.executable, "-c", DECODE, source]))
+        measures["gguf.dequantize, s"] = partial(dequantize_seconds, source)
     samples = in_turns(measures, rounds)
     if len(samples) > 1:
         first, *_, last = samples.values()
@@ -124,23 +162,39 @@ def measure_verify(repacks: list[Repack], what: str, source: Path, rounds: int) 
     report(f"{repacks[0].checkout.name}: peak memory, MB", [peak_megabytes(repacks[0])])
 
 
+def measure_selftest(repacks: list[Repack]) -> None:
+    for repack in repacks:
+        for state in "with an empty cache", "again":
+            seconds = repack.seconds("selftest", "--layout", "tiled.*", "--layout", "moe.*")
+            report(f"{repack.checkout.name}: selftest {state}, s", [seconds])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["sample", "mixture", "tensor", "model", "selftest"])
+    parser.add_argument("what", choices=["sample", "mixture", "tensor", "model", "selftest", "shapes"])
     parser.add_argument("argument", nargs="?")
     parser.add_argument("--beside", type=Path, action="append", default=[])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--runtime", metavar="BUILD")
+    parser.add_argument("--device")
     options = parser.parse_args()
+    if options.what == "shapes" and not options.runtime:
+        parser.error("shapes needs --runtime")
+    if options.runtime and (options.beside or options.what == "selftest"):
+        parser.error("--runtime goes with neither --beside nor selftest")
+    flags = ["--runtime", options.runtime, *(["--device", options.device] if options.device else [])]
     with tempfile.TemporaryDirectory() as scratch:
         repacks = [Repack(tree.resolve(), Path(tempfile.mkdtemp(dir=scratch))) for tree in (ROOT, *options.beside)]
-        if options.what != "selftest":
+        if options.what == "selftest":
+            measure_selftest(repacks)
+        elif options.what == "shapes":
+            measure_shapes(repacks[0], flags, options.rounds)
+        else:
             source = source_for(options.what, options.argument, Path(scratch))
-            measure_verify(repacks, options.what, source, options.rounds)
-            return
-        for repack in repacks:
-            for state in "with an empty cache", "again":
-                seconds = repack.seconds("selftest", "--layout", "tiled.*", "--layout", "moe.*")
-                report(f"{repack.checkout.name}: selftest {state}, s", [seconds])
+            if options.runtime:
+                measure_runtime(repacks[0], options.what, source, flags, options.rounds)
+            else:
+                measure_verify(repacks, options.what, source, options.rounds)
 
 
 if __name__ == "__main__":
