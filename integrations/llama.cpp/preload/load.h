@@ -6,7 +6,7 @@
 #define PRELOAD_LOAD_H
 
 #include "container.h"
-#include "ggml.h"
+#include "library.h"
 #include "rpk_routes.h"
 
 typedef struct {

@@ -2,7 +2,7 @@
 #ifndef PRELOAD_PLACEMENT_H
 #define PRELOAD_PLACEMENT_H
 
-#include "ggml.h"
+#include "library.h"
 #include "rpk_routes.h"
 
 /* Sets `place`, `layout` and `converter`. The rest of `placement` must describe the tensor as the file has it. */

@@ -3,7 +3,7 @@
 #define PRELOAD_SOURCE_HEADER_H
 
 #include "container.h"
-#include "ggml.h"
+#include "library.h"
 
 /* Has ggml read a header with the source's keys and tensors. Its offsets mean nothing. NULL, with a message, if this
  * ggml cannot have such a model. */

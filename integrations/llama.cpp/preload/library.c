@@ -1,5 +1,5 @@
 #define _GNU_SOURCE
-#include "ggml.h"
+#include "library.h"
 
 #include <dlfcn.h>
 #include <stdatomic.h>

@@ -1,6 +1,6 @@
 /* Finds the ggml that a call was meant for, and tells what made the call. */
-#ifndef PRELOAD_GGML_H
-#define PRELOAD_GGML_H
+#ifndef PRELOAD_LIBRARY_H
+#define PRELOAD_LIBRARY_H
 
 #define GGML_FUNCTIONS(X)                                                                                              \
     X(GgufContext *, gguf_init_from_file, (const char *, GgufOptions))                                                 \
