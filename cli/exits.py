@@ -35,7 +35,11 @@ def _stop(number: int, frame: object) -> None:
 
 def _fail(code: int, message: str, as_json: bool, kernel: str | None = None, log: str = "") -> int:
     message = for_command_line(message)
-    console.tell([f"error: {message}", *(f"  | {line}" for line in log.expandtabs().splitlines())])
+    # A link's failure has further lines, such as the last words of its far end.
+    first, *more = (
+        message.split("\n") if code in (repack.DriverError.exit_code, repack.NoDeviceError.exit_code) else [message]
+    )
+    console.tell([f"error: {first}", *(f"  | {line}" for line in [*more, *log.expandtabs().splitlines()])])
     if as_json:
         error = {"exit_code": code, "message": message, "kernel": kernel, "log": log}
         with contextlib.suppress(repack.OutputError):

@@ -44,7 +44,7 @@ def _about(device: repack.DeviceInfo | None) -> dict[str, object]:
 
 
 def _of_tensor(tensor: repack.TensorVerdict) -> XmlCase:
-    if tensor.ok and "kernels" not in tensor.checks:
+    if tensor.ok and "kernels" not in tensor.checks and not tensor.buffer_type:
         return XmlCase("tensors", tensor.name, "skipped", "no device checked it; its bytes are intact")
     return _judged("tensors", tensor.name, tensor.failures)
 

@@ -184,6 +184,10 @@ def convert(as_json: bool, **arguments: Any) -> int:
 @click.option("--expect", metavar="ID", help="Fail on any container but the one with this id.")
 @click.option("--tensor", "tensors", metavar="GLOB", multiple=True, help="Check only the matching tensors.")
 @click.option("--quick", is_flag=True, help="Check one tensor of each layout and shape.")
+@click.option(
+    "--tokens", metavar="N,...", multiple=True, callback=_numbers, help="With --runtime: the batch sizes to try."
+)
+@click.option("--save-failure", metavar="DIR", help="With --runtime: write the least GGUF that still fails.")
 @click.option("--checksums-only", is_flag=True, help="Check the bytes on the host, with no device.")
 @_portable
 @_junit

@@ -116,12 +116,16 @@ def _device(info: repack.DeviceInfo, label: str = "device:") -> str:
     return f"{label:8} {info.name} ({info.type.upper()}, {info.api}), platform {info.platform}, driver {info.driver}"
 
 
+def _place(failure: repack.Failure) -> str:
+    column = "" if failure.column is None else f", column {failure.column}"
+    values = f"expected {failure.expected:.9g}, got {failure.actual:.9g}"
+    return f"expert {failure.expert}, row {failure.row}{column}: {values}"
+
+
 def describe_failure(failure: repack.Failure) -> str:
     text = f"[{failure.check}] {for_command_line(failure.message)}"
     if failure.row is not None:
-        column = "" if failure.column is None else f", column {failure.column}"
-        text += f": expert {failure.expert}, row {failure.row}{column}: expected {failure.expected:.9g}"
-        text += f", got {failure.actual:.9g}"
+        text += f": {_place(failure)}"
     if failure.kernel and failure.check != "driver":  # whose message names it
         text += f" (kernel {failure.kernel})"
     return text
@@ -129,6 +133,16 @@ def describe_failure(failure: repack.Failure) -> str:
 
 def _failure(subject: str, failure: repack.Failure) -> str:
     return f"FAILED {subject}{describe_failure(failure)}"
+
+
+def _advice_on_faults(report: repack.Verification) -> str:
+    wrong_types = list(dict.fromkeys(fault.type for fault in report.faults))
+    advice = "The file is sound, and the runtime is wrong"
+    if {tensor.type for tensor in report.tensors} - set(wrong_types):
+        advice += f" only for {' and '.join(wrong_types)}"
+    if any(fault.saved for fault in report.faults):
+        return f"{advice}. Send what was saved to its authors."
+    return f"{advice}. For a report to its authors, --save-failure DIR writes the least GGUF that still fails."
 
 
 def _advice(report: repack.Verification, failures: list[repack.Failure], portable: bool) -> str:
@@ -148,11 +162,8 @@ def _advice(report: repack.Verification, failures: list[repack.Failure], portabl
         return advice + (", then convert it again." if report.id else ".")
     if "coverage" in checks:
         return "All that was checked is right, but too little of the model was proved on a device."
-    if report.device and report.device.api == "ggml":
-        return (
-            "The runtime gives wrong results for these tensors: try another --device or driver, and report"
-            " the lines above to its authors."
-        )
+    if report.faults:
+        return _advice_on_faults(report)
     remedy = "try another driver" if portable else "try --portable to narrow it down, or another driver"
     return f"If --checksums-only passes, the container is right and the wrong values arise on the device: {remedy}."
 
@@ -162,8 +173,21 @@ def _some_tensors(names: Sequence[str]) -> str:
     return f"{_count(len(names), 'tensor')} ({', '.join(names[:_MOST_NAMES])}{more})"
 
 
+def _fault(fault: repack.Fault) -> Iterator[str]:
+    example = fault.example
+    yield f"FAILED: {fault.description}"
+    untried = f"; {len(fault.suspects):,} more of their kinds did not meet all those calls" if fault.suspects else ""
+    yield f"  tensors: {_some_tensors(fault.tensors)}{untried}"
+    if example.extent:
+        yield f"  extent:  {example.extent.description}"
+    yield f"  example: {fault.tensors[0]}: {example.message if example.row is None else _place(example)}"
+    yield f"  remedy:  {fault.remedy}"
+    if fault.saved:
+        yield f"  saved:   {fault.saved}, and its command in {fault.saved.with_suffix('.txt').name}"
+
+
 def _coverage(report: repack.Verification) -> Iterator[str]:
-    if report.tensors or report.ok:
+    if not report.calls and (report.tensors or report.ok):
         covered = f"{_count(len(report.tensors), 'tensor')}, {size(report.bytes_checked)} of {size(report.bytes_total)}"
         if report.weights_checked:
             covered += f", {report.weights_checked:,} of {report.weights_total:,} weights on the device"
@@ -171,11 +195,12 @@ def _coverage(report: repack.Verification) -> Iterator[str]:
     if as_stored := sum(tensor.took_planes for tensor in report.tensors):
         rest = len(report.tensors) - as_stored
         yield f"planes:  the backend took {_count(as_stored, 'tensor')} as stored, and {rest} as GGUF blocks"
-    if report.left_out:
+    if report.left_out and not report.calls:
         yield f"left out: {_some_tensors(report.left_out)}"
     by_reason = defaultdict(list)
     for tensor in report.not_checked:
         by_reason[tensor.reason].append(tensor.name)
+    by_reason.pop("a vector", None)  # every model has them, and the verdict gives their share
     for reason, names in by_reason.items():
         yield f"not checked: {_some_tensors(names)}: {reason}"
 
@@ -200,19 +225,23 @@ def verification(report: repack.Verification, portable: bool = False) -> Iterato
     yield from map(_device, report.devices)
     if report.dot_product:
         yield f"kernels: {len(report.kernels)} run; integer dot product: {report.dot_product}"
-    elif report.kernels:
-        yield f"kernels: {', '.join(report.kernels)}"
     yield from _coverage(report)
     if report.loading:
         yield from _loading(report.loading)
     failures = [("", failure) for failure in report.failures]
-    failures += [(f"{tensor.name} ", failure) for tensor in report.tensors for failure in tensor.failures]
+    if report.faults:
+        for fault in report.faults:
+            yield from _fault(fault)
+    else:
+        failures += [(f"{tensor.name} ", failure) for tensor in report.tensors for failure in tensor.failures]
     for subject, failure in failures[:_MOST_FAILURES]:
         yield _failure(subject, failure)
     if len(failures) > _MOST_FAILURES:
         yield f"... and {len(failures) - _MOST_FAILURES} more; --json lists them all"
     if report.conclusion:
         yield f"OK: {report.path}. {for_command_line(report.conclusion)}"
+        if report.calls:
+            yield report.calls.description
     else:
         yield f"FAILED: {report.path}. {_advice(report, [failure for _, failure in failures], portable)}"
     yield from map(for_command_line, report.caveats)

@@ -28,6 +28,14 @@ class LeastPrecision(IntEnum):
     Q8 = 30
 
 
+class Where(IntEnum):
+    """Where a tensor is to be put."""
+
+    ON_DEVICE = 0
+    ON_HOST = 1  # where llama.cpp puts what the device declines
+    COPIED_FOR_A_CALL = 2  # to the device, from a layer that stays on the host
+
+
 class Form(Enum):
     """How the activations of N tokens lie. Each value completes "wrong with ..." in a report."""
 

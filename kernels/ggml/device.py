@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
-from enum import IntEnum
 from typing import NamedTuple
 
 from repack.formats.arrays import Array
 from repack.kernels.device import DeviceInfo
-from repack.kernels.ggml.calls import TensorSpec, trial_call
+from repack.kernels.ggml.calls import TensorSpec, Where, trial_call
 from repack.kernels.ggml.info import choose
 from repack.kernels.ggml.matrix import GgmlMatrix, Home, Memory, requests_about
 from repack.kernels.ggml.session import Session
@@ -25,12 +24,6 @@ _WHY_DECLINED = {
 
 class DeclinedError(Exception):
     """The backend does not take a tensor. The session goes on."""
-
-
-class Where(IntEnum):
-    ON_DEVICE = 0
-    ON_HOST = 1  # where llama.cpp puts what the device declines
-    COPIED_FOR_A_CALL = 2  # to the device, from a layer that stays on the host
 
 
 class StoredPlanes(NamedTuple):
@@ -51,8 +44,8 @@ def list_devices(runtime: str, timeout: float) -> list[DeviceInfo]:
 class GgmlDevice:
     """Holds one tensor at a time. A crash or a hang is a DriverError that names the tensor, its type and N."""
 
-    def __init__(self, runtime: str, wanted: int | str | None, timeout: float) -> None:
-        self._session = session = Session(runtime, timeout)
+    def __init__(self, runtime: str, wanted: int | str | None, timeout: float, for_timing: bool = False) -> None:
+        self._session = session = Session(runtime, timeout, for_timing)
         try:
             infos = session.devices()
             index = choose(infos, wanted)
@@ -76,8 +69,8 @@ class GgmlDevice:
         declined, answer = self._session.link.ask(RunnerKind.PLACE, fields, payload)
         if declined:
             raise DeclinedError(_WHY_DECLINED[declined].format(type=spec.type.name))
-        buffer_type, memory, family = answer.decode(errors="replace").split("\0")[:3]
-        return Home(buffer_type, Memory(memory), family or None)
+        device, buffer_type, memory, family = answer.decode(errors="replace").split("\0")[:4]
+        return Home(device, buffer_type, Memory(memory), family or None)
 
     def home_of(self, spec: TensorSpec, where: Where = Where.ON_DEVICE) -> Home:
         """Ask where llama.cpp would put a tensor. Nothing is allocated, and the last matrix is no longer valid."""
@@ -104,4 +97,4 @@ class GgmlDevice:
             else:
                 staging.put([blocks])
                 link.ask(RunnerKind.UPLOAD)
-        return GgmlMatrix(self._session, spec, home, took_planes=planes is not None)
+        return GgmlMatrix(self._session, spec, where, home, took_planes=planes is not None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from enum import Enum
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from repack.formats.arrays import Array
 from repack.formats.errors import DriverError
-from repack.kernels.ggml.calls import Form, TensorSpec, lookup_call, product_call
+from repack.kernels.ggml.calls import Form, TensorSpec, Where, lookup_call, product_call
 from repack.kernels.ggml.session import Session
 from repack.kernels.remote.failures import LinkError
 from repack.kernels.remote.protocol import RunnerKind
@@ -27,6 +27,7 @@ class Memory(Enum):
 class Home(NamedTuple):
     """Where a backend keeps a tensor."""
 
+    device: str
     buffer_type: str
     memory: Memory
     family: str | None  # of the planes that it would take, which only a patched build tells
@@ -51,16 +52,23 @@ def _rankings(picks: Array, experts: int) -> Array:
 
 
 class GgmlMatrix:
-    def __init__(self, session: Session, spec: TensorSpec, home: Home, took_planes: bool) -> None:
+    def __init__(self, session: Session, spec: TensorSpec, where: Where, home: Home, took_planes: bool) -> None:
         self._session, self._link = session, session.link
         self._prepared: tuple[bytes, int] | None = None
-        self.spec, self.home, self.took_planes = spec, home, took_planes
+        self.spec, self.where, self.home, self.took_planes = spec, where, home, took_planes
         self.label = f"{spec.operation.name}[{spec.type.name} in {home.buffer_type}]"
         self.overruns: dict[tuple[Form, int], int] = {}  # bytes written past the result's end, by form and N
+        self.fatal_call: tuple[Form, int] | None = None  # in which the runner crashed or hung
 
-    def _product(self, tokens: int, form: Form) -> AbstractContextManager[None]:
+    @contextmanager
+    def _product(self, tokens: int, form: Form) -> Iterator[None]:
         call = f"N={tokens}" + (f", as {form.value}," if form.value else "")
-        return requests_about(self._session, self.spec, f"multiplying {call} by", self.label)
+        try:
+            with requests_about(self._session, self.spec, f"multiplying {call} by", self.label):
+                yield
+        except DriverError:
+            self.fatal_call = form, tokens
+            raise
 
     def _device_for(self, call: bytes) -> str | None:
         return self._link.ask(RunnerKind.ROUTE, payload=call).payload.rstrip(b"\0").decode(errors="replace") or None

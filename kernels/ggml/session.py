@@ -32,25 +32,30 @@ def _require_shipped_runner(build: Build) -> None:
         raise NoDeviceError(f"{SHIPPED_RUNNER} may not be executed; allow that with chmod +x, or install repack again")
 
 
-def _environment_for(build: Build) -> dict[str, str]:
-    """Put the build's folder first, or one that was moved would load libraries from where it was made."""
-    folders = [str(build.library.parent), *filter(None, [os.environ.get(_LIBRARY_PATH)])]
-    return {**os.environ, _LIBRARY_PATH: os.pathsep.join(folders)}
+def _environment(build: Build | None, for_timing: bool) -> dict[str, str]:
+    environment = dict(os.environ)
+    if build:  # its folder comes first, or one that was moved would load libraries from where it was made
+        folders = [str(build.library.parent), *filter(None, [os.environ.get(_LIBRARY_PATH)])]
+        environment[_LIBRARY_PATH] = os.pathsep.join(folders)
+    if not for_timing:  # the host needs the cores between calls, and threads that spin make that many times slower
+        environment.setdefault("OMP_WAIT_POLICY", "passive")
+    return environment
 
 
 class Session(contextlib.ExitStack):
     """A running runner. `runtime` may end in the runner's options, also after a folder."""
 
-    def __init__(self, runtime: str, timeout: float) -> None:
+    def __init__(self, runtime: str, timeout: float, for_timing: bool = False) -> None:
         super().__init__()
         is_one_path = os.path.exists(os.path.expanduser(runtime))  # whatever spaces it has
         first, *options = [runtime] if is_one_path else split_command(RUNNER, runtime)
         self._build = find_build(first)
+        self._environment = _environment(self._build, for_timing)
         with contextlib.ExitStack() as cleanup:
             if self._build:
                 self._start_shipped(self._build, options, timeout, cleanup)
             else:
-                self.link = Link(RUNNER, [first, *options], timeout)
+                self.link = Link(RUNNER, [first, *options], timeout, self._environment)
                 self.staging = Staging(self.link)
             cleanup.callback(self.link.close)
             self.push(cleanup.pop_all())
@@ -67,7 +72,7 @@ class Session(contextlib.ExitStack):
             shared.append(os.memfd_create("repack-staged"))
             cleanup.callback(os.close, shared[0])
             command += ["--shared", str(shared[0])]
-        self.link = Link(RUNNER, command + options, timeout, _environment_for(build), inherited=shared)
+        self.link = Link(RUNNER, command + options, timeout, self._environment, inherited=shared)
         self.staging = SharedStaging(self.link, shared[0]) if shared else Staging(self.link)
 
     def describe(self, index: int) -> DeviceInfo:

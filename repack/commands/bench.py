@@ -54,7 +54,7 @@ def bench(
 ) -> Benchmark:
     """Check and time the products of each layout: in the given `shapes`, a container's, or standard ones.
 
-    `layouts` are globs of layout ids. With `runtime`, the command that starts the runner, a ggml build times the same
+    `layouts` are globs of layout ids. With `runtime`, a build of llama.cpp, that build times the same
     products. `device` is then one of that build's, as in `verify`, and `own_device` is the one for repack's kernels.
     """
     if runtime is None and own_device is not None:
@@ -66,7 +66,7 @@ def bench(
     with contextlib.nullcontext() if path is None else Container(path) as container:
         work, batches = chosen_work(container, layouts, shapes), chosen_tokens(tokens)
     with Workplace(DeviceOptions(device, runtime=runtime, require_gpu=require_gpu, timeout=timeout)) as place:
-        ggml = None if runtime is None else place.ggml()  # first, to fail early
+        ggml = None if runtime is None else place.ggml(for_timing=True)  # first, to fail early
         result = _time_own_kernels(own, work, batches, progress)
         if ggml:
             timings = tuple(with_runtime_times(result.timings, ggml, progress))

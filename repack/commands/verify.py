@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -73,12 +74,14 @@ def verify(
     progress: Progress | None = None,
     min_coverage: float | None = None,
     runtime: str | None = None,
+    tokens: int | Iterable[int] = (),
+    save_failure: StrPath | None = None,
 ) -> Verification:
     """Check a container's bytes, weights and kernels. The arguments are the flags of `repack verify`.
 
     A wrong digest, weight or result is no exception: look at `ok`. The driver runs in other processes, so that its
-    crash, or `timeout` seconds of its silence, is a DriverError. With `runtime`, the command that starts the runner,
-    the kernels are those of the caller's own ggml build, and `path` may also be a plain GGUF.
+    crash, or `timeout` seconds of its silence, is a DriverError. With `runtime`, a build of llama.cpp, the kernels
+    are that build's, and `path` may also be a plain GGUF.
     """
     options = VerifyOptions(
         path=Path(path),
@@ -89,6 +92,8 @@ def verify(
         quick=quick,
         checksums_only=checksums_only,
         min_coverage=None if min_coverage is None else float(min_coverage),
+        tokens=tuple(map(operator.index, tokens if isinstance(tokens, Iterable) else [tokens])),
+        save_failure=None if save_failure is None else Path(save_failure),
     )
     start = time.monotonic()
     # A worker maps the file. If that is cut short, the worker dies of SIGBUS, just as if the driver had crashed.

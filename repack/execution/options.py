@@ -15,7 +15,7 @@ _LONGEST_TIMEOUT = 1_000_000  # Windows cannot wait much longer
 class DeviceOptions:
     device: int | str | None = None  # an index, or a part of a name
     via: str | None = None  # the command that starts the agent
-    runtime: str | None = None  # the command that starts the runner
+    runtime: str | None = None  # a ggml build's folder or program, or the command that starts a runner
     require_gpu: bool = False
     portable: bool = False
     timeout: float = DEFAULT_TIMEOUT  # seconds, for one step of the driver

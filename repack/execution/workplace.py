@@ -55,11 +55,11 @@ class Workplace(contextlib.ExitStack):
         suite = self._suites[driver.info.api] = discovery.suite_for(driver, options.portable, self.watch)
         return suite
 
-    def ggml(self) -> GgmlDevice:
+    def ggml(self, for_timing: bool = False) -> GgmlDevice:
         """The chosen device of the runtime."""
         if self._ggml is None:
             assert self.options.runtime is not None
-            device = GgmlDevice(self.options.runtime, self.options.device, self.options.timeout)
+            device = GgmlDevice(self.options.runtime, self.options.device, self.options.timeout, for_timing)
             self.callback(device.close)
             self._accept(device.info)
             self._ggml = device

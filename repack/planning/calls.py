@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
 from repack.formats.container.records import Record
 from repack.formats.geometry import Dims
@@ -26,6 +25,7 @@ _ACCUMULATORS = (
     (("deepseek41",), ("ffn_gate_inp",), LeastPrecision.F32),
 )
 _SQRT_SOFTPLUS = 4  # the gating function whose router is summed in f32
+_PRECISION_KEYS = "general.tensor_extra.name", "general.tensor_extra.prec_a4"  # which may have 4-bit activations
 _USUAL_ROPE_COLUMNS = 64
 
 
@@ -41,22 +41,20 @@ def _role_of(name: str) -> str:
 class ModelCalls:
     def __init__(self, header: Header, records: list[Record]) -> None:
         self._header, self.facts = header, model_facts(header, records)
-        self._form_of_layer = self._forms_for_sequences(records)
+        self._is_lightning = self.facts.architecture == _LIGHTNING_ARCHITECTURE
+        self._marker_of_layer = {_layer_of(one.name): one.name for one in records if self._marks_sequences(one.name)}
         self._wider_activations = self._names_without_four_bits()
 
     def _count(self, key: str) -> int | None:
         value = self._header.scalar(f"{self.facts.architecture}.{key}")
         return value if type(value) is int and value > 0 else None
 
-    def _forms_for_sequences(self, records: Sequence[Record]) -> dict[str | None, Form]:
-        names = [record.name for record in records if _layer_of(record.name)]
-        if self.facts.architecture == _LIGHTNING_ARCHITECTURE:
-            return {_layer_of(name): Form.FOUR_AXES for name in names if name.endswith(_LIGHTNING_TENSOR)}
-        return {_layer_of(name): Form.THREE_AXES for name in names if _RECURRENT.search(name)}
+    def _marks_sequences(self, name: str) -> bool:
+        is_marker = name.endswith(_LIGHTNING_TENSOR) if self._is_lightning else _RECURRENT.search(name)
+        return bool(is_marker and _layer_of(name))
 
     def _names_without_four_bits(self) -> set[str]:
-        keys = "general.tensor_extra.name", "general.tensor_extra.prec_a4"
-        names, allowed = (self._header.get(key) if key in self._header.entries else None for key in keys)
+        names, allowed = map(self._header.get, _PRECISION_KEYS)
         if not isinstance(names, list) or not isinstance(allowed, list):
             return set()
         return {name for name, is_allowed in zip(names, allowed, strict=False) if not is_allowed}
@@ -69,6 +67,18 @@ class ModelCalls:
         if role == "ffn_gate_inp" and self._count("expert_gating_func") == _SQRT_SOFTPLUS:
             return LeastPrecision.F32
         return LeastPrecision.BF16 if record.type.name == "nvfp4" else LeastPrecision.ANY
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys of the metadata that these calls may depend on."""
+        entries, own = self._header.entries, f"{self.facts.architecture}."
+        settings = [key for key in entries if key.startswith(own) and entries[key].length is None]
+        return [key for key in ("general.architecture", *_PRECISION_KEYS) if key in entries] + settings
+
+    def companion_of(self, spec: TensorSpec) -> str | None:
+        """Return the name of another tensor, if only that shows that this one's layer has sequences."""
+        marker = self._marker_of_layer.get(_layer_of(spec.name))
+        return None if self._marks_sequences(spec.name) else marker
 
     def why_no_product(self, record: Record) -> str | None:
         """Say why the model does not multiply by a tensor, or why ggml could not."""
@@ -102,7 +112,7 @@ class ModelCalls:
             spec = spec._replace(picks=picks, row_per_pick=_SECOND_PRODUCT in name)
         elif dims.experts > 1:
             return self._stack(record, dims)
-        elif (form := self._form_of_layer.get(_layer_of(name))) and not _role_of(name).startswith("ffn_"):
-            spec = spec._replace(forms=(Form.PLAIN, form))
+        elif _layer_of(name) in self._marker_of_layer and not _role_of(name).startswith("ffn_"):
+            spec = spec._replace(forms=(Form.PLAIN, Form.FOUR_AXES if self._is_lightning else Form.THREE_AXES))
         activations = LeastPrecision.Q8 if name in self._wider_activations else LeastPrecision.ANY
         return spec._replace(accumulator=self._accumulator(record), activations=activations)

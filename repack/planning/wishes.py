@@ -12,8 +12,8 @@ from repack.formats.container.versions import written_format
 from repack.formats.geometry import Dims
 from repack.formats.gguf.header import Header
 from repack.formats.layouts import LAYOUTS, Layout
-from repack.kernels.ggml.calls import TensorSpec
-from repack.kernels.ggml.device import DeclinedError, GgmlDevice, Where
+from repack.kernels.ggml.calls import TensorSpec, Where
+from repack.kernels.ggml.device import DeclinedError, GgmlDevice
 from repack.kernels.ggml.matrix import Home, Memory
 from repack.planning.calls import ModelCalls
 from repack.planning.cpu import why_not_repacked

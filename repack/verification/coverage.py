@@ -43,8 +43,8 @@ def count_coverage(findings: Findings) -> Coverage:
 
 
 def _describe_proved(coverage: Coverage, findings: Findings) -> str:
-    if _in_a_runtime(findings):
-        right = "multiplied right by this backend"
+    if findings.calls:
+        right = "multiplied right by " + " and ".join(findings.calls.backends)
     else:
         right = "proved right on this device" if len(findings.devices) == 1 else "proved right on these devices"
     if coverage.proved == coverage.total:
@@ -54,10 +54,19 @@ def _describe_proved(coverage: Coverage, findings: Findings) -> str:
     return "0% of the weights are proved on a device."
 
 
+def _what_a_runtime_left(findings: Findings) -> str:
+    chosen = [(record, findings.tensors[record.name]) for record in findings.records if record.name in findings.tensors]
+    left = [record for record, found in chosen if found.weights_checked < record.weights]
+    matrices = [findings.tensors[record.name] for record in left if len(record.shape) > 1]
+    if any(found.why_unchecked for found in matrices):
+        return "were not checked"
+    return "are vectors or rows of zeros" if matrices else "are vectors"
+
+
 def _describe_rest(coverage: Coverage, findings: Findings) -> str:
     others = coverage.total - coverage.proved - coverage.raw - coverage.left_out
     shares = [
-        (others, "were not checked on it" if _in_a_runtime(findings) else "are stored in layouts and intact"),
+        (others, _what_a_runtime_left(findings) if _in_a_runtime(findings) else "are stored in layouts and intact"),
         (coverage.raw, "are stored unchanged (raw) and intact"),
         (
             coverage.left_out,

@@ -12,7 +12,7 @@ from repack.kernels.device import DeviceInfo
 from repack.planning.shares import Loading
 from repack.storage.health import Signs
 from repack.verification.options import VerifyOptions
-from repack.verification.reports import Failure, Fit, Sensitivity
+from repack.verification.reports import Calls, Failure, Fault, Fit, Overflow, Sensitivity
 
 
 class ProofResult(NamedTuple):
@@ -57,6 +57,9 @@ class Findings:
     dot_product: str | None = None
     fit: Fit | None = None
     loading: Loading | None = None
+    calls: Calls | None = None
+    faults: list[Fault] = field(default_factory=list)
+    overflows: list[Overflow] = field(default_factory=list)
     sensitivity: Sensitivity | None = None
     what_could_pass: str | None = None  # the sensitivity, in words
 

@@ -11,6 +11,7 @@ from repack.formats.errors import UsageError
 from repack.formats.messages import Message, command, option
 
 _ID_DIGITS = 32
+_MOST_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class VerifyOptions:
     quick: bool = False
     checksums_only: bool = False
     min_coverage: float | None = None  # in percent
+    tokens: tuple[int, ...] = ()  # the batch sizes for a runtime, if not the usual ones
+    save_failure: Path | None = None  # a folder
 
     def __post_init__(self) -> None:
         if self.checksums_only and (self.quick or self.on.require_gpu):
@@ -30,11 +33,19 @@ class VerifyOptions:
             conflict = " runs no kernel, and " + other + " is about kernels; drop one of them"
             raise UsageError(option("checksums_only", True) + conflict)
         self.on.refuse_beside_runtime(checksums_only=self.checksums_only)
+        self._check_options_of_runtimes()
         if self.min_coverage is not None:
             self._check_min_coverage(self.min_coverage)
         if self.expect is not None and (len(self.expect) != _ID_DIGITS or set(self.expect) - set(string.hexdigits)):
             shown = command("inspect") + Message(" returns", " prints")
             raise UsageError(f"{self.expect!r} is no container id; give the 32 hexadecimal digits that " + shown)
+
+    def _check_options_of_runtimes(self) -> None:
+        if self.on.runtime is None and (self.tokens or self.save_failure):
+            given = option("tokens" if self.tokens else "save_failure")
+            raise UsageError(given + " is only for use with " + option("runtime") + "; add that, or drop it")
+        if not all(1 <= tokens <= _MOST_TOKENS for tokens in self.tokens):
+            raise UsageError(option("tokens") + f" takes batch sizes from 1 to {_MOST_TOKENS:,}")
 
     def _check_min_coverage(self, percent: float) -> None:
         if not 0 <= percent <= 100:  # which NaN fails too

@@ -29,6 +29,7 @@ def _verdict(record: Record, found: TensorFindings) -> TensorVerdict:
         failures=tuple(failures),
         buffer_type=found.buffer_type,
         took_planes=found.took_planes,
+        type=record.type.name,
     )
 
 
@@ -87,4 +88,7 @@ def summarize(findings: Findings) -> Verification:
         sensitivity=findings.sensitivity if ok else None,
         target=findings.target,
         loading=findings.loading,
+        calls=findings.calls,
+        faults=tuple(findings.faults),
+        overflows=tuple(findings.overflows),
     )

@@ -2,15 +2,17 @@
  *
  *   FLIP_IN_UPLOAD=B   the lowest bit of byte B of the weights changes on its way in
  *   UNSIGNED_SCALES=1  no fault: an nvfp4 scale with its top bit set, which is invalid, counts as zero
- *   WRONG_AT_N=N       with that many tokens, the last result is zero
+ *   WRONG_AT_N=N       with that many tokens, the last result is too large by 1
  *   WRONG_FROM_TOKEN=T, WRONG_WITH_PRECISION=1, WRONG_IF_PERMUTED=1, WRONG_IF_COPIED=1, WRONG_LOOKUP=1, WRONG_ON=NAME
  *                      the same with more tokens than T, if the graph sets a precision, and so on
+ *   COMPUTES_NOTHING=1 every result is zero
+ *   BF16_IF_ASKED=1    no fault: results are rounded to bf16 for prompts, if the graph sets a precision
  *   FIRST_SEQUENCE=1   only the first sequence of a matrix's activations gets results
  *   F16_RESULTS=1      results beyond 65,504 are infinite
  *   OVERRUN_AT_N=N     it writes three floats past the result's end
  *   STRAY_ROWS=1       for one token, a bank with short rows writes them in fours, over the next pick's first
  *   ONLY_TENSOR=NAME, ONLY_TYPE=NAME   the faults above spare the others
- *   OFFLOADS=1         no fault: the CPU acts as a GPU that takes the host's products from 32 tokens on
+ *   ACTS_AS_A_GPU=1    no fault: the CPU calls itself a GPU, which takes the host's products from 32 tokens on
  *   HIDES_PLANES=1     no fault: a patched build acts as a stock one
  *   CRASH_AT_N=N, HANG_AT_N=N, DECLINE_AT_N=N
  *   DECLINE_TYPE=NAME  no product of that type is supported
@@ -30,6 +32,7 @@ void __real_ggml_backend_tensor_set(struct ggml_tensor *, const void *, size_t, 
 enum ggml_status __real_ggml_backend_graph_compute(ggml_backend_t, struct ggml_cgraph *);
 bool __real_ggml_backend_dev_supports_op(ggml_backend_dev_t, const struct ggml_tensor *);
 bool __real_ggml_backend_dev_offload_op(ggml_backend_dev_t, const struct ggml_tensor *);
+enum ggml_backend_dev_type __real_ggml_backend_dev_type(ggml_backend_dev_t);
 bool __real_ggml_backend_buft_is_host(ggml_backend_buffer_type_t);
 void *__real_ggml_backend_reg_get_proc_address(ggml_backend_reg_t, const char *);
 
@@ -48,7 +51,7 @@ static bool is_spared(const struct ggml_tensor *weights) {
            (getenv("ONLY_TYPE") && !names("ONLY_TYPE", ggml_type_name(weights->type)));
 }
 
-static bool loses_last_result(ggml_backend_t backend, const struct ggml_tensor *product) {
+static bool spoils_last_result(ggml_backend_t backend, const struct ggml_tensor *product) {
     if (product->op == GGML_OP_GET_ROWS) return getenv("WRONG_LOOKUP");
     const bool is_copied = ggml_backend_buffer_get_usage(product->src[0]->buffer) == GGML_BACKEND_BUFFER_USAGE_COMPUTE;
     return applies("WRONG_AT_N", product) || names("WRONG_ON", ggml_backend_name(backend)) ||
@@ -61,7 +64,11 @@ static bool loses_last_result(ggml_backend_t backend, const struct ggml_tensor *
 static void spoil(ggml_backend_t backend, struct ggml_tensor *product) {
     float *y = product->data;
     const int64_t count = ggml_nelements(product), rows = product->ne[0], first_sequence = rows * product->ne[1];
-    if (loses_last_result(backend, product)) y[count - 1] = 0;
+    if (spoils_last_result(backend, product)) y[count - 1] += 1;
+    if (getenv("COMPUTES_NOTHING")) memset(y, 0, ggml_nbytes(product));
+    for (int64_t i = 0; getenv("BF16_IF_ASKED") && product->op_params[0] && tokens_of(product) > 8 && i < count; i++) {
+        y[i] = ggml_bf16_to_fp32(ggml_fp32_to_bf16(y[i]));
+    }
     if (applies("OVERRUN_AT_N", product)) memset(y + count, 0, 3 * sizeof *y);
     if (getenv("FIRST_SEQUENCE") && product->op == GGML_OP_MUL_MAT && product->src[0]->ne[2] == 1)
         memset(y + first_sequence, 0, (size_t)(count - first_sequence) * sizeof *y);
@@ -95,12 +102,19 @@ enum ggml_status __wrap_ggml_backend_graph_compute(ggml_backend_t backend, struc
     return status;
 }
 
+static bool acts_as_a_gpu(void) { return getenv("ACTS_AS_A_GPU"); }
+
+enum ggml_backend_dev_type __wrap_ggml_backend_dev_type(ggml_backend_dev_t device) {
+    const enum ggml_backend_dev_type type = __real_ggml_backend_dev_type(device);
+    return acts_as_a_gpu() && type == GGML_BACKEND_DEVICE_TYPE_CPU ? GGML_BACKEND_DEVICE_TYPE_GPU : type;
+}
+
 bool __wrap_ggml_backend_dev_offload_op(ggml_backend_dev_t device, const struct ggml_tensor *product) {
-    return getenv("OFFLOADS") ? tokens_of(product) >= 32 : __real_ggml_backend_dev_offload_op(device, product);
+    return acts_as_a_gpu() ? tokens_of(product) >= 32 : __real_ggml_backend_dev_offload_op(device, product);
 }
 
 bool __wrap_ggml_backend_buft_is_host(ggml_backend_buffer_type_t type) {
-    return !getenv("OFFLOADS") && __real_ggml_backend_buft_is_host(type);
+    return !acts_as_a_gpu() && __real_ggml_backend_buft_is_host(type);
 }
 
 bool __wrap_ggml_backend_dev_supports_op(ggml_backend_dev_t device, const struct ggml_tensor *product) {

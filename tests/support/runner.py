@@ -14,6 +14,7 @@ _WRAPPED = (
     "ggml_backend_graph_compute",
     "ggml_backend_dev_supports_op",
     "ggml_backend_dev_offload_op",
+    "ggml_backend_dev_type",
     "ggml_backend_buft_is_host",
     "ggml_backend_reg_get_proc_address",
 )

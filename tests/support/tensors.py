@@ -4,6 +4,7 @@ import hashlib
 import math
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 import pytest
 
@@ -44,6 +45,12 @@ def golden_blocks(kind, shape, seed=""):
 
 def weights(name, kind, shape):
     return Weights(name, kind, tuple(shape), golden_blocks(kind, shape, name.encode(errors="replace").hex()))
+
+
+def like_a_model(name, kind, shape, deviation=0.02):
+    """Normal weights, for the types that the gguf package can quantise."""
+    values = deviation * np.random.default_rng(0).standard_normal(shape, np.float32)
+    return Weights(name, kind, shape, gguf.quantize(values, gguf.GGMLQuantizationType[kind.upper()]).view(np.uint8))
 
 
 def reshaped(name, kind, shape):

@@ -158,7 +158,8 @@ static Outcome place(uint64_t columns, uint64_t rows, uint64_t experts, uint64_t
     if (!weights.home.type) return reply(DONE, NO_PRODUCT, 0);
     if (copy_count && !allocate_weights()) return reply(DONE, NO_MEMORY, 0);
     weights.family = planes_api() ? planes_api()->family(weights.home.type, weights.copies[0]) : NULL;
-    size_t answer = append(0, ggml.ggml_backend_buft_name(weights.home.type), 0);
+    size_t answer = append(0, ggml.ggml_backend_dev_name(weights.home.device), 0);
+    answer = append(answer, ggml.ggml_backend_buft_name(weights.home.type), 0);
     answer = append(answer, kind_of_memory(), 0);
     return reply(DONE, PLACED, append(answer, weights.family, 0));
 }

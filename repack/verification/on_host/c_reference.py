@@ -71,5 +71,5 @@ def worst_errors(y: Array, expected: Array, sizes: Array, **comparisons: Array) 
         records[field] = values
     worst = np.empty(len(records), np.float32)
     with np.errstate(over="ignore"):
-        extension.worst_errors(y.shape[1], np.require(y, np.float32, "CA"), expected, sizes, records, worst)
+        extension.worst_errors(y.shape[1], np.require(y, np.float32, ["C", "A"]), expected, sizes, records, worst)
     return worst

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import time
 from collections.abc import Iterator
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,7 +68,7 @@ class _Reader:
 
     def __init__(self, caller: _Caller, design: Design, tokens: Array) -> None:
         self._caller, self._design, self._tokens, self._weights = caller, design, tokens, design.weights
-        self._deadline = time.monotonic() + SECONDS
+        self._deadline = monotonic() + SECONDS
         experts, rows, columns = design.weights.dims
         self.wrong_rows = np.zeros(rows, bool)
         self.wrong = np.zeros((experts, columns), np.int64)  # how many rows
@@ -76,7 +76,7 @@ class _Reader:
 
     @property
     def has_time(self) -> bool:
-        return time.monotonic() < self._deadline
+        return monotonic() < self._deadline
 
     def is_right(self, expert: int) -> bool:
         """Whether dense probes show that it has no error worth reading. Under much rounding they cannot."""

@@ -15,10 +15,10 @@ from repack.execution.workplace import Workplace
 from repack.formats.arrays import Array
 from repack.formats.geometry import Dims
 from repack.formats.types import TYPES, BlockType
-from repack.kernels.ggml.calls import TensorSpec
+from repack.kernels.ggml.calls import Form, TensorSpec
 from repack.kernels.ggml.device import DeclinedError
 from repack.verification.findings import ProofResult
-from repack.verification.on_host.ggml_examiner import GgmlExaminer
+from repack.verification.on_host.ggml_examiner import GgmlExaminer, prepare_specimen
 from repack.verification.on_host.model_file import Contents
 from repack.verification.on_host.weights import is_checkable
 from repack.verification.synthetic import random_blocks
@@ -31,9 +31,13 @@ def _specs(layout: str) -> Iterator[TensorSpec]:
     """From 512 rows and columns on, some backends turn to their fast kernels. A vocabulary may be any number."""
     kind = TYPES_BY_LAYOUT[layout]
     yield TensorSpec("blk.0.attn_q.weight", kind, Dims(1, 512, 512))
-    yield TensorSpec("output.weight", kind, Dims(1, 515, 512))
+    yield TensorSpec("output.weight", kind, Dims(1, 515, 512), is_looked_up=True)
+    yield TensorSpec("blk.0.ssm_out.weight", kind, Dims(1, 64, 256), forms=(Form.THREE_AXES,))
+    yield TensorSpec("blk.0.attn_v_b.weight", kind, Dims(3, 32, 256), forms=(Form.TOKEN_BY_TOKEN, Form.PLAIN))
     yield TensorSpec("blk.0.ffn_up_exps.weight", kind, Dims(4, 64, 512), picks=2)
     yield TensorSpec("blk.0.ffn_down_exps.weight", kind, Dims(4, 64, 256), picks=2, row_per_pick=True)
+    # Kernels take several short rows at once, and here the last ones fill no such group.
+    yield TensorSpec("blk.0.ffn_gate_exps.weight", kind, Dims(3, 125, 512), picks=3)
 
 
 def valid_blocks(kind: BlockType, shape: tuple[int, ...]) -> Array:
@@ -56,10 +60,10 @@ class GgmlProof:
         for seed, spec in enumerate(_specs(self.layout)):
             if spec.operation.name != self.product:
                 continue
-            where = f"in the shape {list(spec.dims if spec.picks else spec.dims[1:])}"
-            contents = Contents(valid_blocks(spec.type, spec.dims))
+            where = f"in the shape {list(spec.dims if spec.dims.experts > 1 else spec.dims[1:])}"
+            specimen = prepare_specimen(spec, Contents(valid_blocks(spec.type, spec.dims)), seed)
             try:
-                failures = examiner.examine(spec, contents, spec, seed).failures
+                failures = examiner.examine(specimen).failures
             except DeclinedError as error:
                 declined.append(f"{self.layout} was not checked {where}: {error}")
                 continue

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
 
 from repack.kernels.ggml.calls import Form, LeastPrecision, TensorSpec, Where
 from repack.kernels.ggml.device import DeclinedError, GgmlDevice
-from repack.kernels.ggml.matrix import GgmlMatrix
+from repack.kernels.ggml.matrix import GgmlMatrix, Home, Memory
 from repack.verification.cases import Bank
 from repack.verification.on_host.checker import BATCHES, Checker
 from repack.verification.on_host.design import Design
 from repack.verification.on_host.lookups import check_lookup
 from repack.verification.on_host.model_file import Contents
 from repack.verification.on_host.overflow import find_overflow
-from repack.verification.on_host.precision import BF16, F16, Precision, contracts
+from repack.verification.on_host.precision import BF16, F16, contracts
 from repack.verification.on_host.product import BlackBox
-from repack.verification.on_host.routes import Route, Trial, route_of
+from repack.verification.on_host.routes import Route, Symptom, Trial, route_of
 from repack.verification.on_host.weights import Weights
 from repack.verification.on_host.wording import listed
 from repack.verification.reports import Failure, Overflow, Sensitivity
 
-_PROMPT = 32  # tokens; from here on, backends turn to their kernels for prompts
+# Numbers of tokens: the most that backends give to their kernels for vectors, and two for which they have others.
+_MOST_VECTORS, _PROMPT, _LONG_PROMPT = 8, 32, 128
 
 
 def kind_of(spec: TensorSpec) -> Hashable:
@@ -34,25 +35,30 @@ def kind_of(spec: TensorSpec) -> Hashable:
     return spec._replace(name=re.sub(r"\d+", "", spec.name))
 
 
-class Specimen(NamedTuple):
-    """A tensor, with all of the host's work on it that needs no backend."""
+@dataclass(frozen=True)
+class Specimen:
+    """A tensor, with the host's work on it that needs no backend."""
 
     spec: TensorSpec
     contents: Contents
     design: Design
 
+    @cached_property
+    def design_for_bf16(self) -> Design:
+        """For a product that may have f16's range and bf16's few digits."""
+        design = self.design
+        loosest = dataclasses.replace(design.declared, name=BF16.name, narrow_unit=BF16.narrow_unit)
+        return Design(design.weights, [*design.contracts, loosest], design.seed)
 
-def _contracts(spec: TensorSpec) -> list[Precision]:
-    """A backend may compute in f16, and where the graph asks for bf16's range, also with bf16's few digits."""
-    usual = contracts(F16.name, spec.type)
-    if spec.accumulator is not LeastPrecision.BF16:
-        return usual
-    return [*usual, dataclasses.replace(usual[-1], name=BF16.name, narrow_unit=BF16.narrow_unit)]
+    def design_for(self, home: Home, tokens: int) -> Design:
+        """Where a graph asks for bf16's range, a GPU's kernels for prompts may compute in it, as CUDA's do."""
+        may_use_bf16 = self.spec.accumulator is LeastPrecision.BF16 and home.memory is Memory.DEVICE
+        return self.design_for_bf16 if may_use_bf16 and tokens > _MOST_VECTORS else self.design
 
 
 def prepare_specimen(spec: TensorSpec, contents: Contents, seed: int = 0) -> Specimen:
     weights = Weights(spec.type, spec.dims, contents.blocks)
-    return Specimen(spec, contents, Design(weights, _contracts(spec), seed))
+    return Specimen(spec, contents, Design(weights, contracts(F16.name, spec.type), seed))
 
 
 @dataclass
@@ -77,6 +83,10 @@ def _black_box(matrix: GgmlMatrix, form: Form) -> BlackBox:
     return BlackBox(partial(matrix.multiply, form=form), bank, partial(matrix.multiply_each, form=form))
 
 
+def _nearest(batches: Iterable[int], wanted: int) -> int:
+    return min(batches, key=lambda tokens: abs(tokens - wanted))
+
+
 def _overrun(matrix: GgmlMatrix, form: Form, batches: Sequence[int]) -> Failure | None:
     overruns = {tokens: nbytes for tokens in batches if (nbytes := matrix.overruns.get((form, tokens)))}
     if not overruns:
@@ -97,7 +107,16 @@ class GgmlExaminer:
         self._backends: dict[Hashable, dict[str, list[int]]] = {}
         self._overflowing: dict[Hashable, list[int]] = {}
         self._explained: set[Route] = set()
+        self._matrix: GgmlMatrix | None = None
         self.warnings: dict[str, None] = {}
+
+    @property
+    def fatal_symptom(self) -> Symptom | None:
+        """The product in which the runner crashed or hung, if it did."""
+        if not (self._matrix and self._matrix.fatal_call):
+            return None
+        form, tokens = self._matrix.fatal_call
+        return Symptom(self._matrix.spec, route_of(self._matrix, self._matrix.home.device, form), tokens, is_fatal=True)
 
     def examine(self, specimen: Specimen, where: Where = Where.ON_DEVICE) -> Examined:
         spec, kind = specimen.spec, kind_of(specimen.spec)
@@ -123,12 +142,15 @@ class GgmlExaminer:
         return examined
 
     def _load(self, specimen: Specimen, where: Where) -> GgmlMatrix:
-        return self._device.load(specimen.spec, specimen.contents.blocks, stored=specimen.contents.stored, where=where)
+        """The scheduler copies the GGUF's blocks, and a loader may hand over a container's planes."""
+        stored = None if where is Where.COPIED_FOR_A_CALL else specimen.contents.stored
+        self._matrix = self._device.load(specimen.spec, specimen.contents.blocks, stored=stored, where=where)
+        return self._matrix
 
     def _try_offloading(self, specimen: Specimen, examined: Examined) -> None:
-        """A layer that stays on the host is copied to the device for each prompt, from the GGUF's blocks."""
+        """A layer that stays on the host is copied to the device for each prompt."""
         try:
-            matrix = self._device.load(specimen.spec, specimen.contents.blocks, where=Where.COPIED_FOR_A_CALL)
+            matrix = self._load(specimen, Where.COPIED_FOR_A_CALL)
         except DeclinedError:
             return
         self._try_form(matrix, specimen, specimen.spec.forms[0], examined)
@@ -148,34 +170,36 @@ class GgmlExaminer:
 
     def _try_form(self, matrix: GgmlMatrix, specimen: Specimen, form: Form, examined: Examined) -> None:
         for backend, batches in self._batches_by_backend(matrix, form).items():
-            route, checker = (
-                route_of(matrix, backend, form),
-                Checker(_black_box(matrix, form), specimen.design, batches),
-            )
-            checker.check_weights()
-            if examined.is_swept:
-                checker.check_kernels()
-            failures = list(checker.failures)
-            if failures and self._diagnoses and route not in self._explained:
-                self._explained.add(route)
-                failures[0] = checker.with_extent(failures[0])
+            route, failures, ran = route_of(matrix, backend, form), [], set[int]()
+            for design, alike in itertools.groupby(batches, partial(specimen.design_for, matrix.home)):
+                checker = Checker(_black_box(matrix, form), design, list(alike))
+                failures += self._check(checker, route, examined)
+                ran.update(*checker.batches_run.values())
             failures += filter(None, [_overrun(matrix, form, batches)])
-            ran = frozenset(tokens for of_check in checker.batches_run.values() for tokens in of_check)
             named = (dataclasses.replace(failure, kernel=route.label) for failure in failures)
-            examined.trials.append(Trial(route, ran, tuple(named)))
-            examined.checks.update(checker.checks)
-            examined.sensitivities.append(checker.sensitivity())
+            examined.trials.append(Trial(route, frozenset(ran), tuple(named)))
+
+    def _check(self, checker: Checker, route: Route, examined: Examined) -> list[Failure]:
+        checker.check_weights()
+        if examined.is_swept:
+            checker.check_kernels()
+        examined.checks.update(checker.checks)
+        examined.sensitivities.append(checker.sensitivity())
+        failures = checker.failures
+        if failures and self._diagnoses and route not in self._explained:
+            self._explained.add(route)
+            failures[0] = checker.with_extent(failures[0])
+        return failures
 
     def _find_overflows(self, matrix: GgmlMatrix, specimen: Specimen, is_swept: bool) -> list[Overflow]:
-        """Try a kind's first tensor with one token, a prompt and the most; and the others where that overflowed."""
+        """Try a kind's first tensor with one token and two prompts, and the others where that overflowed."""
         form, kind = specimen.spec.forms[0], kind_of(specimen.spec)
         by_backend = self._batches_by_backend(matrix, form)
         backend_at = {tokens: backend for backend, batches in by_backend.items() for tokens in batches}
-        prompt = min(backend_at, key=lambda tokens: abs(tokens - _PROMPT))
-        tried = sorted({min(backend_at), prompt, max(backend_at)}) if is_swept else self._overflowing[kind] or [prompt]
+        wanted = [1, _PROMPT, _LONG_PROMPT] if is_swept else self._overflowing.get(kind) or [_PROMPT]
         found = []
-        for tokens in tried:
-            if limit := find_overflow(_black_box(matrix, form), specimen.design, tokens):
+        for tokens in sorted({_nearest(backend_at, tokens) for tokens in wanted}):
+            if limit := find_overflow(_black_box(matrix, form), specimen.design_for(matrix.home, tokens), tokens):
                 found.append(Overflow(specimen.spec.name, backend_at[tokens], tokens, limit.activation, limit.result))
         if is_swept:
             self._overflowing[kind] = [overflow.tokens for overflow in found]

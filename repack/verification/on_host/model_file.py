@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,14 +17,11 @@ from repack.formats.gguf.header import Header
 from repack.kernels.ggml.calls import TensorSpec
 from repack.kernels.ggml.device import StoredPlanes
 from repack.model import read_tensor, source_rows
-from repack.planning.roles import STACK, has_foreign_names, matrix_role, model_facts, other_use
+from repack.planning.calls import ModelCalls
 from repack.storage.container import Container
 from repack.storage.container_file import IsGgufError
 from repack.storage.source import Source
 from repack.verification.on_host.weights import is_checkable
-
-_USUAL_PICKS = 8
-_SECOND_PRODUCT = "down"  # in the name of the bank that takes the results of the others, a row for each pick
 
 
 class Contents(NamedTuple):
@@ -40,36 +38,21 @@ class ModelFile:
     read: Callable[[Record], Contents]
     file: Container | Source
 
-    def why_unchecked(self) -> dict[str, str]:
-        """By name, for the tensors whose product cannot be checked on any backend."""
-        facts = model_facts(self.header, self.records)
+    @cached_property
+    def calls(self) -> ModelCalls:
+        return ModelCalls(self.header, self.records)
 
-        def reason(record: Record) -> str | None:
-            if len(record.shape) < 2:
-                return "a vector"
-            if len(record.shape) > 3 or not record.weights:
-                return "empty, or with four axes or more"
-            if not record.type.has_whole_rows(record.shape):
-                return "its rows are not whole blocks"
-            if not is_checkable(record.type):
-                return f"{record.type.name} has no reference product on the host"
-            if use := other_use(record, facts):
-                return use
-            if matrix_role(record) == STACK and not has_foreign_names([record]):
-                return f"{STACK}, whose product is not routed like a bank's"
-            return None
+    @cached_property
+    def specs(self) -> dict[str, TensorSpec]:
+        """By name, for the tensors that the model multiplies by."""
+        calls = self.calls
+        return {record.name: calls.spec(record) for record in self.records if not calls.why_no_product(record)}
 
-        return {record.name: why for record in self.records if (why := reason(record))}
-
-    def spec(self, record: Record) -> TensorSpec:
-        if len(record.shape) == 2:
-            return TensorSpec(record.name, record.type, record.dims)
-        architecture = self.header.scalar("general.architecture")
-        picks = self.header.scalar(f"{architecture}.expert_used_count")
-        if type(picks) is not int or picks < 1:
-            picks = _USUAL_PICKS
-        picks = min(picks, record.dims.experts)
-        return TensorSpec(record.name, record.type, record.dims, picks, row_per_pick=_SECOND_PRODUCT in record.name)
+    def why_unchecked(self, record: Record) -> str | None:
+        """Say why a tensor's product cannot be checked on any backend."""
+        if record.name in self.specs and not is_checkable(record.type):
+            return f"{record.type.name} has no reference product on the host"
+        return self.calls.why_no_product(record)
 
 
 def _of_container(container: Container) -> ModelFile:

@@ -11,57 +11,23 @@ import repack
 from repack.formats.types import TYPES
 from repack.verification.on_host.checker import BATCHES
 from repack.verification.on_host.weights import is_checkable
+from support.black_boxes import (
+    all_in_f16,
+    in_f32,
+    kernel,
+    like_a_model,
+    only_at,
+    place,
+    q8_0_of,
+    under,
+    with_8_bit_activations,
+)
 from support.devices import Recording
 from support.tensors import decoded, weights
 from support.thoroughness import rarely, usually
 
+pytestmark = pytest.mark.usefixtures("brief_extents")
 QUANTISED = [name for name, kind in TYPES.items() if is_checkable(kind) and kind.is_described]
-
-
-def q8_0_of(values):
-    blocks = gguf.quantize(values.astype(np.float32), gguf.GGMLQuantizationType.Q8_0)
-    tensor = repack.Tensor("t", "q8_0", values.shape, "raw", {"raw": blocks})
-    return tensor, gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0)
-
-
-def like_a_model(shape):
-    return q8_0_of(0.02 * np.random.default_rng(0).standard_normal(shape))
-
-
-def in_f32(x, matrix):
-    return x @ matrix.T
-
-
-def with_8_bit_activations(x, matrix):
-    blocks = gguf.quantize(x, gguf.GGMLQuantizationType.Q8_0)
-    return in_f32(gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0), matrix)
-
-
-def all_in_f16(x, matrix):
-    """Rounds every weight, product and partial sum."""
-    x, matrix = x.astype(np.float16), matrix.astype(np.float16)
-    sums = np.zeros((len(x), len(matrix)), np.float16)
-    for column in np.flatnonzero(x.any(axis=0)):
-        sums += x[:, column, None] * matrix[:, column]
-    return sums
-
-
-def kernel(values, arithmetic=in_f32):
-    def multiply(x, experts=None):
-        if experts is None:
-            return arithmetic(x, values)
-        by_expert = np.stack([arithmetic(x, matrix) for matrix in values])
-        return by_expert[experts, np.arange(len(x))[:, None]].reshape(experts.size, -1)
-
-    return multiply
-
-
-def only_at(tokens, faulty, sound):
-    return lambda x, *experts: (faulty if len(x) == tokens else sound)(x, *experts)
-
-
-def place(failure):
-    return failure.expert, failure.row, failure.column
 
 
 @pytest.mark.parametrize("arithmetic", [in_f32, with_8_bit_activations])
@@ -242,11 +208,6 @@ def quantised(x, block=32, scales=lambda scales: scales, rounded=np.rint):
 
 def in_f16(scales):
     return scales.astype(np.float16).astype(np.float32)
-
-
-def under(precision, multiply):
-    """Under f16 the results are rounded, or the checker would keep to the probes of f32."""
-    return multiply if precision == "f32" else lambda *arguments: multiply(*arguments).astype(np.float16)
 
 
 @pytest.mark.parametrize("precision", ["f32", "f16"])

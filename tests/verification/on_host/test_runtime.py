@@ -1,6 +1,5 @@
 """`verify --runtime`, against llama.cpp's CPU backend: as it is, and with faults planted in it."""
 
-import gguf
 import numpy as np
 import pytest
 
@@ -13,14 +12,9 @@ from support.commands import command
 from support.containers import flip
 from support.gguf_files import write_gguf
 from support.runner import faulty_runtime, runtime
-from support.tensors import Weights, weights
+from support.tensors import like_a_model, weights
 
 MATRIX, BANK = "blk.0.attn_q.weight", "blk.0.ffn_down_exps.weight"
-
-
-def like_a_model(name, kind, shape):
-    values = 0.02 * np.random.default_rng(0).standard_normal(shape, np.float32)
-    return Weights(name, kind, shape, gguf.quantize(values, gguf.GGMLQuantizationType[kind.upper()]).view(np.uint8))
 
 
 @pytest.fixture
@@ -36,13 +30,6 @@ def model(tmp_path):
 
 def verify(path, runner, *flags):
     return command("verify", path, "--runtime", runner, "--device", "CPU", *flags)
-
-
-def test_a_stack_that_is_no_bank_is_not_checked_as_one(tmp_path):
-    tensors = [like_a_model(name, "q8_0", (3, 16, 64)) for name in (BANK, "blk.0.attn_k_b.weight")]
-    run = verify(write_gguf(tmp_path / "model.gguf", tensors), runtime())
-    assert run.code == 0
-    assert "not checked: 1 tensor (blk.0.attn_k_b.weight): a stack of matrices" in run.out
 
 
 @pytest.mark.parametrize("damage", ["a hole", "a NaN in a norm"])
@@ -68,13 +55,21 @@ def test_every_type_passes_on_the_cpu(tmp_path):
     assert all("does not know" in tensor.reason for tensor in report.not_checked)  # an older llama.cpp
 
 
-def test_a_plain_gguf_passes_and_the_report_says_what_was_not_checked(model):
+def test_a_pass_is_a_few_lines_that_say_what_ran_and_what_did_not(model):
     run = verify(model, runtime())
-    assert run.code == 0, run
-    assert "CPU backend of ggml" in run.out and "MUL_MAT_ID[q8_0 in CPU" in run.out
-    assert "not checked: 1 tensor (blk.0.attn_norm.weight): a vector" in run.out
-    assert "98.7% of the weights are multiplied right" in run.out
-    assert "attention and the runtime's other operations were not" in run.out
+    device, verdict, calls, *caveats = run.out.splitlines()
+    assert run.code == 0 and not run.err and "CPU backend of ggml" in device
+    assert "98.7% of the weights are multiplied right by CPU. The rest are vectors" in verdict
+    assert "met N=1, 32, and one of each kind" in calls and "to 513" in calls
+    assert len(caveats) == 2 and "attention and the runtime's other operations were not" in caveats[0]
+
+    narrowed = verify(model, runtime(), "--tokens", "3,700").out
+    assert "met N=3, and one of each kind N=3, 700." in narrowed
+
+
+def test_every_tensor_that_was_multiplied_passes_in_junit(model, tmp_path):
+    assert verify(model, runtime(), "--junit", tmp_path / "junit.xml").code == 0
+    assert 'skipped="1"' in (tmp_path / "junit.xml").read_text()  # the vector
 
 
 def test_a_container_gives_its_source_s_weights_and_damage_is_not_blamed_on_the_runtime(model):
@@ -98,14 +93,6 @@ def test_a_code_changed_in_the_upload_is_found_and_placed(tensor, byte, where, o
     assert run.code == 1 and failure["check"] == "weights"
     assert (failure["expert"], failure["row"], failure["column"]) == where
     assert not options or run.json["tensors"][0]["buffer_type"] == "CPU"
-
-
-@pytest.mark.parametrize("tokens", [7, 129])
-def test_a_wrong_result_at_one_batch_size_is_found(tokens, model):
-    run = verify(model, faulty_runtime(WRONG_AT_N=tokens))
-    assert run.code == 1
-    for name in MATRIX, BANK:
-        assert f"FAILED {name} [kernels] wrong at N={tokens} and right at N=1 to" in run.out
 
 
 @pytest.mark.parametrize(("fault", "words"), [("CRASH_AT_N", "a planted crash"), ("HANG_AT_N", "silent")])
@@ -147,6 +134,8 @@ def test_wrong_devices_commands_and_flags_are_explained(model):
         (command("devices", "--via", faulty_runtime()), 4, "--runtime"),
         (verify(model, runtime(), "--portable"), 2, "do not go together"),
         (verify(model, runtime(), "--expect", "0" * 32), 2, "is a plain GGUF"),
+        (verify(model, runtime(), "--tokens", "0"), 2, "batch sizes from 1"),
+        (command("verify", model, "--tokens", "1"), 2, "only for use with --runtime"),
         (command("verify", model), 3, "--runtime"),
     ]:
         assert run.code == code and words in run.err, run
