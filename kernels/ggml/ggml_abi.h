@@ -18,6 +18,7 @@ enum { GGML_AXES = 4, GGML_NAME_BYTES = GGML_MAX_NAME, GGML_SOURCES = 10, GGML_O
 enum { GGML_OBJECT_BYTES = 32 }; /* what a context spends on a tensor besides its struct */
 enum { GGML_F32 = 0, GGML_I32 = 26 };
 enum { GGML_CPU_DEVICE = 0, GGML_GPU_DEVICE = 1 }; /* the kinds after these have changed their numbers */
+enum { GGML_FOR_WEIGHTS = 1, GGML_FOR_COMPUTING = 2 }; /* the usages of a buffer */
 enum { GGML_SUCCESS = 0 };
 
 typedef struct ggml_context GgmlContext;

@@ -77,8 +77,6 @@ typedef void (*GgmlAbortHandler)(const char *message);
 #define GGML_FUNCTIONS(X) GGML_COMMON_FUNCTIONS(X) GGML_LATER_FUNCTIONS(X) GGML_PRECISION_FUNCTIONS(X)
 #include "../ggml_abi.h"
 
-enum { GGML_FOR_WEIGHTS = 1, GGML_FOR_COMPUTING = 2 }; /* the usages of a buffer */
-
 static Ggml ggml;
 
 #ifdef LOADS_GGML
