@@ -187,7 +187,7 @@ def convert(as_json: bool, **arguments: Any) -> int:
 @click.option(
     "--tokens", metavar="N,...", multiple=True, callback=_numbers, help="With --runtime: the batch sizes to try."
 )
-@click.option("--save-failure", metavar="DIR", help="With --runtime: write the least GGUF that still fails.")
+@click.option("--save-failure", metavar="DIR", help="With --runtime: write the smallest GGUF that still fails.")
 @click.option("--checksums-only", is_flag=True, help="Check the bytes on the host, with no device.")
 @_portable
 @_junit

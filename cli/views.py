@@ -136,13 +136,13 @@ def _failure(subject: str, failure: repack.Failure) -> str:
 
 
 def _advice_on_faults(report: repack.Verification) -> str:
-    wrong_types = list(dict.fromkeys(fault.type for fault in report.faults))
+    wrong_types = list(dict.fromkeys(kind for fault in report.faults for kind in fault.types))
     advice = "The file is sound, and the runtime is wrong"
     if {tensor.type for tensor in report.tensors} - set(wrong_types):
-        advice += f" only for {' and '.join(wrong_types)}"
+        advice += f" only for {', '.join(wrong_types)}"
     if any(fault.saved for fault in report.faults):
         return f"{advice}. Send what was saved to its authors."
-    return f"{advice}. For a report to its authors, --save-failure DIR writes the least GGUF that still fails."
+    return f"{advice}. For a report to its authors, --save-failure DIR writes the smallest GGUF that still fails."
 
 
 def _advice(report: repack.Verification, failures: list[repack.Failure], portable: bool) -> str:
@@ -244,7 +244,8 @@ def verification(report: repack.Verification, portable: bool = False) -> Iterato
             yield report.calls.description
     else:
         yield f"FAILED: {report.path}. {_advice(report, [failure for _, failure in failures], portable)}"
-    yield from map(for_command_line, report.caveats)
+    caveats = [for_command_line(caveat) for caveat in report.caveats]
+    yield from [" ".join(caveats)] if report.calls and caveats else caveats
 
 
 def _selftest_verdict(report: repack.SelfTest) -> str:

@@ -113,7 +113,7 @@ class Fault:
 
     backend: str
     buffer_type: str
-    type: str
+    types: tuple[str, ...]  # several, if they fail at the same N and in the same pattern
     operation: str
     variants: tuple[str, ...]  # what sets the calls apart from plain ones, in words
     batches: tuple[int, ...]  # the values of N at which it is wrong
@@ -123,7 +123,7 @@ class Fault:
     example: Failure  # of the first tensor
     description: str
     remedy: str  # that keeps llama.cpp running
-    saved: Path | None = None  # the least GGUF that still fails
+    saved: Path | None = None  # the smallest GGUF that still fails
 
 
 @dataclass(frozen=True)

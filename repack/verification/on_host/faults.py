@@ -13,19 +13,29 @@ from repack.kernels.ggml.matrix import Memory
 from repack.verification.on_host.ggml_examiner import Examined, kind_of
 from repack.verification.on_host.routes import Route, Trial
 from repack.verification.on_host.verdict import batch_sizes
-from repack.verification.on_host.wording import listed
-from repack.verification.reports import Failure, Fault
+from repack.verification.on_host.wording import in_a_sentence, listed
+from repack.verification.reports import Extent, Failure, Fault
 
 _LEAST_OFFLOADED = 32  # tokens, from which a GPU takes the products of the host's weights
 _IN_A_LAYER = re.compile(r"blk\.(\d+)\.(.*)")
 
 
+def _where_it_starts(extent: Extent) -> list[int | None]:
+    """Along each axis that kernels cut into tiles. After a race, only that much of a pattern repeats."""
+    axes = extent.tokens, extent.rows, extent.columns
+    return [indices.runs[0][0] if indices and indices.runs else None for indices in axes]
+
+
 @dataclass
 class Cause:
-    """The trials that failed alike: on one route, and with no N that is wrong in one and right in another."""
+    """The trials that failed alike, with no N that is wrong in one and right in another."""
 
-    route: Route
+    route: Route  # of the first. Those of the others differ at most in their types
     trials: dict[str, Trial] = field(default_factory=dict)  # by tensor
+
+    @property
+    def types(self) -> list[str]:
+        return list(dict.fromkeys(trial.route.type for trial in self.trials.values()))
 
     @property
     def wrong(self) -> set[int]:
@@ -38,13 +48,20 @@ class Cause:
     def explains(self, trial: Trial) -> bool:
         return trial.route == self.route and not (trial.wrong & self.right or trial.right & self.wrong)
 
+    def is_like(self, other: Cause) -> bool:
+        """Whether the other is the same fault in another type, as when one template makes the kernels of both."""
+        extent, other_extent = self.example()[1].extent, other.example()[1].extent
+        if not (extent and other_extent and _where_it_starts(extent) == _where_it_starts(other_extent)):
+            return False
+        return other.route._replace(type=self.route.type) == self.route and other.wrong == self.wrong
+
     def example(self) -> tuple[str, Failure]:
         """Return the tensor and the failure that say the most."""
         failures = [(name, failure) for name, trial in self.trials.items() for failure in trial.failures]
         return min(failures, key=lambda pair: (pair[1].extent is None, pair[1].column is None))
 
 
-def causes_of(examined: Mapping[str, Examined]) -> list[Cause]:
+def _causes_in_each_type(examined: Mapping[str, Examined]) -> list[Cause]:
     causes: list[Cause] = []
     for name, found in examined.items():
         for trial in (trial for trial in found.trials if trial.failures):
@@ -56,13 +73,24 @@ def causes_of(examined: Mapping[str, Examined]) -> list[Cause]:
     return causes
 
 
+def causes_of(examined: Mapping[str, Examined]) -> list[Cause]:
+    causes: list[Cause] = []
+    for cause in _causes_in_each_type(examined):
+        if alike := next(filter(cause.is_like, causes), None):
+            alike.trials |= cause.trials
+        else:
+            causes.append(cause)
+    return causes
+
+
 def _suspects(cause: Cause, examined: Mapping[str, Examined], specs: Mapping[str, TensorSpec]) -> list[str]:
     """Return the tensors of the same kinds that did not meet all the calls which fail, and so may fail as well."""
     kinds, wrong = {kind_of(specs[name]) for name in cause.trials}, cause.wrong
+    routes = {trial.route for trial in cause.trials.values()}
 
     def is_cleared(name: str) -> bool:
         trials = examined[name].trials if name in examined else []
-        return any(trial.route == cause.route and wrong <= trial.right for trial in trials)
+        return any(trial.route in routes and wrong <= trial.right for trial in trials)
 
     others = (name for name, spec in specs.items() if name not in cause.trials and kind_of(spec) in kinds)
     return [name for name in others if not is_cleared(name)]
@@ -102,21 +130,24 @@ def way_around(route: Route, names: Sequence[str], all_names: Iterable[str], mos
     return None
 
 
-def _remedy_on_the_host(cause: Cause) -> str:
-    route, least_wrong = cause.route, min(cause.wrong)
+def _remedy_on_the_host(cause: Cause, examined: Mapping[str, Examined]) -> str:
+    """A smaller batch must also avoid the other faults of these tensors."""
+    route = cause.route
+    least_wrong = min(tokens for name in cause.trials for trial in examined[name].trials for tokens in trial.wrong)
     if route.form in (Form.THREE_AXES, Form.FOUR_AXES):
         return "run llama.cpp with one sequence, as -np 1 does"
     if least_wrong > 1 and route.operation is not Operation.GET_ROWS:
         below = [tokens for tokens in cause.right if tokens < least_wrong]
         if below or route.is_helper:
             return f"run llama.cpp with -ub {max(below, default=least_wrong - 1)}"
-    return f"use another build, or a quantisation in which these tensors are not {route.type}"
+    return f"use another build, or a quantisation in which these tensors are not {in_a_sentence(cause.types, 'or')}"
 
 
 def _description(cause: Cause) -> str:
     route, wrong, right = cause.route, cause.wrong, cause.right
     variants = f" with {' and '.join(route.variants)}" if route.variants else ""
-    text = f"{route.backend} gets {route.operation.name} of {route.type} in {route.home.buffer_type} wrong{variants}"
+    product = f"{route.operation.name} of {in_a_sentence(cause.types)} in {route.home.buffer_type}"
+    text = f"{route.backend} gets {product} wrong{variants}"
     if route.operation is Operation.GET_ROWS:
         return text
     if not right and len(wrong) > 1:
@@ -129,10 +160,11 @@ def describe_cause(cause: Cause, examined: Mapping[str, Examined], specs: Mappin
     """`specs` has all tensors that the model multiplies by."""
     route, suspects = cause.route, _suspects(cause, examined, specs)
     example_tensor, example = cause.example()
+    remedy = way_around(route, [*cause.trials, *suspects], specs, max(cause.wrong))
     return Fault(
         backend=route.backend,
         buffer_type=route.home.buffer_type,
-        type=route.type,
+        types=tuple(cause.types),
         operation=route.operation.name,
         variants=route.variants,
         batches=tuple(sorted(cause.wrong)),
@@ -141,5 +173,5 @@ def describe_cause(cause: Cause, examined: Mapping[str, Examined], specs: Mappin
         suspects=tuple(suspects),
         example=example,
         description=_description(cause),
-        remedy=way_around(route, [*cause.trials, *suspects], specs, max(cause.wrong)) or _remedy_on_the_host(cause),
+        remedy=remedy or _remedy_on_the_host(cause, examined),
     )

@@ -30,9 +30,13 @@ from repack.verification.reports import Failure, Overflow, Sensitivity
 _MOST_VECTORS, _PROMPT, _LONG_PROMPT = 8, 32, 128
 
 
+def without_numbers(name: str) -> str:
+    return re.sub(r"\d+", "", name)
+
+
 def kind_of(spec: TensorSpec) -> Hashable:
     """Backends choose by all that a spec holds, but for the number of a layer."""
-    return spec._replace(name=re.sub(r"\d+", "", spec.name))
+    return spec._replace(name=without_numbers(spec.name))
 
 
 @dataclass(frozen=True)

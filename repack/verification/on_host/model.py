@@ -72,7 +72,7 @@ class _ModelRun:
         if remedy := way_around(symptom.route, of_its_kind, specs, most_tokens=symptom.tokens):
             advice += f"\nTo avoid that kernel, {remedy}."
         if saved := self._save(symptom, report):
-            advice += f"\nThe least that still fails is {saved}, with its command beside it."
+            advice += f"\nThe smallest GGUF that still fails is {saved}, with its command beside it."
         return advice
 
     def _prepare(self, numbered: tuple[int, Record]) -> Specimen | str:
@@ -145,7 +145,8 @@ class _ModelRun:
         findings.what_could_pass = what_would_show(findings.sensitivity, has_codes)
         for cause in causes_of(self._examined):
             fault = describe_cause(cause, self._examined, self._model.specs)
-            symptom = Symptom(self._model.specs[fault.tensors[0]], cause.route, min(fault.example.batches))
+            example = fault.tensors[0]
+            symptom = Symptom(self._model.specs[example], cause.trials[example].route, min(fault.example.batches))
             findings.faults.append(dataclasses.replace(fault, saved=self._save(symptom, fault.description)))
 
     def _save(self, symptom: Symptom, report: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""Cuts a tensor on which a runtime fails down to the least that still does, and saves that for a bug report."""
+"""Cuts a tensor down for as long as a runtime still fails on it, and saves the rest for a bug report."""
 
 from __future__ import annotations
 

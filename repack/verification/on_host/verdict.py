@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from repack.kernels.ggml.calls import Operation
-from repack.verification.on_host.ggml_examiner import Examined
-from repack.verification.on_host.wording import listed
+from repack.verification.on_host.ggml_examiner import Examined, without_numbers
+from repack.verification.on_host.wording import in_a_sentence, listed
 from repack.verification.reports import Calls, Overflow, Sensitivity
 
-_MOST_NAMES = 3
 _MOST_RUNS = 4  # of successive numbers
-
-
-def _with_and(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def batch_sizes(batches: Collection[int]) -> str:
@@ -42,9 +37,9 @@ def calls_made(examined: Collection[Examined]) -> Calls:
 
     description = f"Every tensor that was checked met {batch_sizes(of_all)}"
     if of_kinds != of_all:
-        description += f", and one of each kind {batch_sizes(of_kinds)}"
+        description += f", and the first of each kind met {batch_sizes(of_kinds)}"
     if variants:
-        description += f". Some also met calls with {_with_and(variants)}"
+        description += f". Some also met calls with {in_a_sentence(variants)}"
     backends = tuple(dict.fromkeys(route.backend for route in routes))
     return Calls(backends, tuple(of_all), tuple(of_kinds), variants, description + ".")
 
@@ -58,19 +53,23 @@ def what_would_show(sensitivity: Sensitivity, has_codes: bool) -> str:
     return f"A weight that is off by one code step would have been found{exception}."
 
 
-def overflow_warnings(overflows: Sequence[Overflow]) -> Iterator[str]:
-    """Yield a warning for each backend, which names the products that overflow first."""
-    by_backend = defaultdict(list)
+def _worst_of_each_role(overflows: Sequence[Overflow]) -> str:
+    """Such as "from 2,032 in blk.3.ffn_down.weight; from 8,128 in blk.0.attn_q.weight and output.weight"."""
+    worst: dict[str, Overflow] = {}
     for overflow in sorted(overflows, key=lambda overflow: overflow.activation):
-        by_backend[overflow.backend].append(overflow)
-    for backend, found in by_backend.items():
-        least: dict[str, Overflow] = {}
-        for overflow in found:
-            least.setdefault(overflow.tensor, overflow)
-        named = [f"{name} from {one.activation:,g}" for name, one in least.items()]
-        rest = f", and {len(named) - _MOST_NAMES:,} more" if len(named) > _MOST_NAMES else ""
+        worst.setdefault(without_numbers(overflow.tensor), overflow)
+    by_size = itertools.groupby(worst.values(), lambda overflow: overflow.activation)
+    text = "; ".join(f"from {size:,g} in {in_a_sentence([one.tensor for one in alike])}" for size, alike in by_size)
+    others = len({overflow.tensor for overflow in overflows}) - len(worst)
+    return f"{text}; and no sooner in {others:,} of other layers" if others else text
+
+
+def overflow_warnings(overflows: Sequence[Overflow]) -> Iterator[str]:
+    """Yield a warning for each backend."""
+    for backend in dict.fromkeys(overflow.backend for overflow in overflows):
+        found = [overflow for overflow in overflows if overflow.backend == backend]
         yield (
-            f"on {backend}, at N={listed({one.tokens for one in found})}, products overflow with activations of this"
-            f" size: {', '.join(named[:_MOST_NAMES])}{rest}. Models reach thousands, so if this one writes garbage,"
-            " try it on another backend"
+            f"on {backend}, at N={listed({one.tokens for one in found})}, large activations overflow:"
+            f" {_worst_of_each_role(found)}. Models reach thousands, so if this one writes garbage, try it on another"
+            " backend"
         )

@@ -26,6 +26,11 @@ def listed(numbers: Iterable[int]) -> str:
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
 
 
+def in_a_sentence(words: Sequence[str], conjunction: str = "and") -> str:
+    """Such as "a, b and c"."""
+    return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
 def shown_batch(wrong: Mapping[int, WrongToken]) -> int:
     """Return the batch size that a failure tells of: the smallest with a wrong weight, or else the smallest."""
     return min(wrong, key=lambda tokens: (wrong[tokens].place.column is None, tokens))

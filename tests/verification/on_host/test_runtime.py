@@ -57,14 +57,14 @@ def test_every_type_passes_on_the_cpu(tmp_path):
 
 def test_a_pass_is_a_few_lines_that_say_what_ran_and_what_did_not(model):
     run = verify(model, runtime())
-    device, verdict, calls, *caveats = run.out.splitlines()
+    device, verdict, calls, caveats = run.out.splitlines()
     assert run.code == 0 and not run.err and "CPU backend of ggml" in device
     assert "98.7% of the weights are multiplied right by CPU. The rest are vectors" in verdict
-    assert "met N=1, 32, and one of each kind" in calls and "to 513" in calls
-    assert len(caveats) == 2 and "attention and the runtime's other operations were not" in caveats[0]
+    assert "met N=1, 32, and the first of each kind" in calls and "to 513" in calls
+    assert "attention and the runtime's other operations were not" in caveats and "No GPU" in caveats
 
     narrowed = verify(model, runtime(), "--tokens", "3,700").out
-    assert "met N=3, and one of each kind N=3, 700." in narrowed
+    assert "met N=3, and the first of each kind met N=3, 700." in narrowed
 
 
 def test_every_tensor_that_was_multiplied_passes_in_junit(model, tmp_path):

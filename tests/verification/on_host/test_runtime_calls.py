@@ -1,5 +1,7 @@
 """`verify --runtime` meets the calls that llama.cpp makes. Each has a fault planted on it, which only it shows."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -127,6 +129,13 @@ def test_a_product_that_overflows_passes_with_a_warning_that_names_it(path):
     (overflow,), (warning,) = report.overflows, report.warnings
     assert report.ok and overflow.tensor == "blk.1.ffn_down.weight" and overflow.tensor in warning
     assert 65504 < overflow.result <= 2 * 65504 and 50 < overflow.activation < 1000
+
+
+def test_the_warning_names_the_layer_of_each_product_that_overflows_first(path):
+    deviations = {"blk.0.ffn_up": 5, "blk.1.ffn_up": 50, "blk.0.ffn_down": 1, "blk.1.ffn_down": 0.005}
+    tensors = [like_a_model(f"{name}.weight", "q8_0", (16, 64), size) for name, size in deviations.items()]
+    (warning,) = verify(write_gguf(path, tensors), faulty_runtime(F16_RESULTS=1), tokens=FEW).warnings
+    assert re.findall(r"blk\.\d\.\w+", warning) == ["blk.1.ffn_up", "blk.0.ffn_down"] and "1 of other" in warning
 
 
 def test_zeros_prove_nothing_and_leave_their_kind_s_sweep_to_the_next_tensor(path):

@@ -31,6 +31,19 @@ def test_one_faulty_kernel_is_one_report_that_names_its_type(model):
     assert "4 tensors" in run.out and "wrong only for q5_0" in run.out and "of the weights are wrong" in run.out
 
 
+def test_types_that_fail_alike_share_a_report_and_those_that_do_not_have_their_own(model):
+    (fault,) = repack.verify(model, runtime=faulty_runtime(WRONG_AT_N=4), tokens=[1, 4]).faults
+    assert (fault.types, len(fault.tensors)) == (("q5_0", "q8_0"), 6)
+    faults = repack.verify(model, runtime=faulty_runtime(FLIP_IN_UPLOAD=30), tokens=[1, 4]).faults
+    assert [fault.types for fault in faults] == [("q5_0",), ("q8_0",)]  # that byte is another column in each
+
+
+def test_a_smaller_batch_is_not_advised_where_that_is_wrong_too(tmp_path):
+    model = small_models.write_tensors(tmp_path / "model.gguf", {"blk.0.attn_q": (32, 64)})
+    faults = repack.verify(model, runtime=faulty_runtime("--no-repack", COMPUTES_NOTHING=1), tokens=[1, 32]).faults
+    assert [(fault.backend, "-ub" in fault.remedy) for fault in faults] == [("CPU", False), ("BLAS", False)]
+
+
 def test_the_override_covers_the_tensors_that_did_not_meet_the_faulty_batch_size(model):
     (fault,) = verify(model, faulty_runtime(ACTS_AS_A_GPU=1, WRONG_AT_N=4, ONLY_TYPE="q5_0"), "--json").json["faults"]
     assert (len(fault["tensors"]), len(fault["suspects"]), fault["right_batches"]) == (2, 2, [1, 32])
