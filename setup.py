@@ -7,6 +7,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+PRELOAD_FOLDERS = [f"integrations/llama.cpp/{name}" for name in ("preload", "check", "common")]
 PACKING_STEPS = ["formats/packing/c/ops.c", "formats/packing/c/steps.c"]
 
 
@@ -33,10 +34,10 @@ PRELOAD = Extension(
     "repack.kernels.ggml.preload",
     sources=[*files("integrations/llama.cpp/*/*.c", "integrations/c/*.c"), *PACKING_STEPS],
     depends=files("integrations/llama.cpp/*/*.h", "integrations/c/*.h", "formats/packing/c/*.h", "kernels/ggml/*.h"),
-    include_dirs=["integrations/llama.cpp/common", "integrations/c", "formats/packing/c", "kernels/ggml"],
-    extra_compile_args=["-O3", "-std=c11", "-fvisibility=hidden", "-funwind-tables", "-pthread"],
+    include_dirs=[*PRELOAD_FOLDERS, "integrations/c", "formats/packing/c", "kernels/ggml"],
+    extra_compile_args=["-O3", "-fno-wrapv", "-std=c11", "-fvisibility=hidden", "-funwind-tables", "-pthread"],
     extra_link_args=["-pthread"],
-    libraries=["dl"],
+    libraries=["dl", "m"],
     optional=True,
 )
 RUNNER = Extension(

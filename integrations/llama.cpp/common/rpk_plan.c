@@ -66,7 +66,7 @@ static size_t make_entries(const rpk_placement *placements, size_t count, Entry 
 
 /* ---- JSON ---- */
 
-static void write_string(FILE *file, const char *text) {
+void rpk_write_json_string(FILE *file, const char *text) {
     fputc('"', file);
     for (const unsigned char *next = (const unsigned char *)text; *next; next++) {
         if (*next < ' ' || *next == '"' || *next == '\\')
@@ -80,7 +80,7 @@ static void write_string(FILE *file, const char *text) {
 static void write_entry(FILE *file, const Entry *entry) {
     const rpk_placement *tensor = entry->first;
     fputs("{\"name\": ", file);
-    write_string(file, tensor->name);
+    rpk_write_json_string(file, tensor->name);
     fputs(", \"type\": \"", file);
     for (const char *next = tensor->type; *next; next++) fputc(tolower((unsigned char)*next), file);
 
@@ -97,7 +97,7 @@ static bool write_file(const char *path, const char *device, const Entry *entrie
     if (!file) return false;
     fprintf(file, "{\"format\": \"repack-plan\", \"version\": 1, \"container_format\": %" PRIu32 ", \"device\": ",
             rpk_newest_format_version());
-    write_string(file, device);
+    rpk_write_json_string(file, device);
     fputs(", \"tensors\": [", file);
     for (size_t i = 0; i < count; i++) {
         fputs(i ? ",\n" : "\n", file);

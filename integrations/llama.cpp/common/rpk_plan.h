@@ -2,6 +2,8 @@
 #ifndef RPK_PLAN_H
 #define RPK_PLAN_H
 
+#include <stdio.h>
+
 #include "rpk_routes.h"
 
 #ifdef __cplusplus
@@ -16,6 +18,8 @@ const char *rpk_plan_path(void);
  * the load is to fail. Two threads must not call it at once. */
 rpk_verdict rpk_write_plan(const char *path, const char *device, const rpk_placement *placements, size_t count,
                            char *line, size_t size);
+
+void rpk_write_json_string(FILE *file, const char *text);
 
 #ifdef __cplusplus
 }

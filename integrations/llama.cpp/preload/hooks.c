@@ -9,10 +9,11 @@
 #include "outcome.h"
 #include "pages.h"
 #include "rpk_plan.h"
+#include "schedulers.h"
+#include "settings.h"
 #include "source_header.h"
 #include "weights.h"
 
-#define HOOK __attribute__((visibility("default")))
 #define CALLERS_LIBRARY library_of(__builtin_return_address(0))
 #define CALLERS_GGML (&CALLERS_LIBRARY->ggml)
 
@@ -21,12 +22,6 @@ static _Thread_local bool is_reading_header;
 static _Thread_local bool closed_container_unloaded; /* as llama.cpp does when it wants only the vocabulary */
 
 /* ---- Headers ---- */
-
-/* A file, by one of the two ways in which ggml takes one. */
-typedef struct {
-    const char *path;
-    FILE *stream;
-} File;
 
 static GgufContext *read_own_header(const Library *library, File file, GgufOptions options) {
     if (file.path) return library->ggml.gguf_init_from_file(file.path, options);
@@ -49,18 +44,6 @@ static Opening open_if_container(File file, Container *container) {
 }
 
 /* Says why not, if it returns false. */
-static bool can_work_with(const Library *library) {
-    const char *remedy = "Use a llama.cpp from b5649 to 1.0, or a newer repack; or run the GGUF without repack run";
-    if (library->missing)
-        say("%s lacks the function %s. %s", library->path, library->missing, remedy);
-    else if (!ggml_structs_match(&library->ggml))
-        say("%s lays out its tensors' structs in a way that repack does not know. %s", library->path, remedy);
-    else
-        return true;
-    return false;
-}
-
-/* Says why not, if it returns false. */
 static bool may_read(const Container *container, Loader loader, GgufOptions options) {
     if (open_load)
         say("%s is a container, which holds a whole model, and cannot be given with other files", container->name);
@@ -73,15 +56,18 @@ static bool may_read(const Container *container, Loader loader, GgufOptions opti
     return false;
 }
 
+static bool watches_every_load(void) { return rpk_plan_path() || is_checking(); }
+
 static void begin_load(const Library *library, GgufContext *header, const Container *container) {
     open_load = load_begin(library, header, container);
-    open_load->is_watched = container->contents || rpk_plan_path();
+    open_load->is_watched = container->contents || watches_every_load();
+    open_load->is_checked = is_checking();
     if (container->contents) open_load->earlier_mappings = shared_mappings(container, NULL).count;
     closed_container_unloaded = false;
 }
 
 static GgufContext *read_container(const Library *library, Container *container, Loader loader, GgufOptions options) {
-    const bool is_allowed = may_read(container, loader, options) && can_work_with(library);
+    const bool is_allowed = may_read(container, loader, options) && library_is_known(library, is_checking());
     GgufContext *header = is_allowed ? read_source_header(&library->ggml, container, options) : NULL;
     if (header && options.tensors)
         begin_load(library, header, container);
@@ -97,7 +83,7 @@ static GgufContext *read_gguf(const Library *library, File file, Loader loader, 
         return NULL;
     }
     const bool begins_load = loader == STOCK_LOADER && !open_load && options.tensors;
-    if (begins_load && rpk_plan_path() && !can_work_with(library)) return NULL;
+    if (begins_load && watches_every_load() && !library_is_known(library, is_checking())) return NULL;
     GgufContext *header = read_own_header(library, file, options);
     if (header && begins_load) begin_load(library, header, &(Container){0});
     return header;
@@ -111,8 +97,9 @@ static GgufContext *read_either(const Library *library, File file, GgufOptions o
     if (opening == REFUSED) return NULL;
     GgufContext *header = opening == OPENED ? read_container(library, &container, loader, options)
                                             : read_gguf(library, file, loader, options);
-    if (header && options.tensors && open_load && open_load->is_watched)
-        load_add_context(open_load, *options.tensors, true);
+    if (!header || !options.tensors || !open_load || !open_load->is_watched) return header;
+    GgufFile *mapped = opening == OPENED || !is_checking() ? NULL : gguf_file_map(&library->ggml, file, header);
+    load_add_file(open_load, *options.tensors, mapped);
     return header;
 }
 
@@ -167,7 +154,7 @@ static bool is_loaders_call(void) {
 
 HOOK GgmlContext *ggml_init(GgmlContextOptions options) {
     GgmlContext *context = CALLERS_GGML->ggml_init(options);
-    if (context && is_loaders_call()) load_add_context(open_load, context, false);
+    if (context && is_loaders_call()) load_add_context(open_load, context);
     return context;
 }
 
@@ -259,8 +246,38 @@ HOOK int ggml_backend_graph_compute(GgmlBackend *backend, GgmlGraph *graph) {
     return ggml->ggml_backend_graph_compute(backend, graph);
 }
 
+static int compute_scheduled(const Library *library, GgmlScheduler *scheduler, GgmlGraph *graph) {
+    before_computing(&library->ggml, graph);
+    if (is_checking()) return scheduler_compute(library, scheduler, graph);
+    return library->ggml.ggml_backend_sched_graph_compute_async(scheduler, graph);
+}
+
 HOOK int ggml_backend_sched_graph_compute_async(GgmlScheduler *scheduler, GgmlGraph *graph) {
-    const Ggml *ggml = CALLERS_GGML;
-    before_computing(ggml, graph);
-    return ggml->ggml_backend_sched_graph_compute_async(scheduler, graph);
+    return compute_scheduled(CALLERS_LIBRARY, scheduler, graph);
+}
+
+/* ggml's own makes the same two calls, but perhaps not through this library. */
+HOOK int ggml_backend_sched_graph_compute(GgmlScheduler *scheduler, GgmlGraph *graph) {
+    const Library *library = CALLERS_LIBRARY;
+    const int status = compute_scheduled(library, scheduler, graph);
+    library->ggml.ggml_backend_sched_synchronize(scheduler);
+    return status;
+}
+
+/* ---- What a check must know of a scheduler ---- */
+
+HOOK bool ggml_backend_sched_alloc_graph(GgmlScheduler *scheduler, GgmlGraph *graph) {
+    const Library *library = CALLERS_LIBRARY;
+    if (is_checking()) return scheduler_allocate(library, scheduler, graph);
+    return library->ggml.ggml_backend_sched_alloc_graph(scheduler, graph);
+}
+
+HOOK void ggml_backend_sched_set_eval_callback(GgmlScheduler *scheduler, GgmlNodeCallback callback, void *argument) {
+    if (is_checking()) scheduler_note_callback(scheduler, callback, argument);
+    CALLERS_GGML->ggml_backend_sched_set_eval_callback(scheduler, callback, argument);
+}
+
+HOOK void ggml_backend_sched_free(GgmlScheduler *scheduler) {
+    if (is_checking()) scheduler_forget(scheduler);
+    CALLERS_GGML->ggml_backend_sched_free(scheduler);
 }

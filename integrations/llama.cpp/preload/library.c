@@ -26,20 +26,22 @@ static void *symbol_seen_from(const void *address, const char *name) {
     return symbol;
 }
 
-static bool find_function(void *scope, const char *name, void *pointer) {
+static void find_function(void *scope, const char *name, void *pointer, const char **missing) {
     void *address = dlsym(scope, name);
-    memcpy(pointer, &address, sizeof address);
-    return address != NULL;
+    memcpy(pointer, (const void *)&address, sizeof address);
+    if (!address && missing) *missing = name;
 }
 
 static Library *add_library(void *scope, const void *landmark) {
     Library *library = allocate(1, sizeof *library);
-#define FIND(result, name, parameters)                                                                                 \
-    if (!find_function(scope, #name, &library->ggml.name)) library->missing = #name;
+    const char **missing = &library->missing;
+#define FIND(result, name, parameters) find_function(scope, #name, (void *)&library->ggml.name, missing);
     GGML_BASIC_FUNCTIONS(FIND)
-    GGML_FUNCTIONS(FIND)
+    GGML_LOADING_FUNCTIONS(FIND)
+    missing = &library->missing_for_check;
+    GGML_CHECKING_FUNCTIONS(FIND)
 #undef FIND
-    find_function(scope, "gguf_init_from_file_ptr", &library->gguf_init_from_file_ptr);
+    find_function(scope, "gguf_init_from_file_ptr", (void *)&library->gguf_init_from_file_ptr, NULL);
 
     Dl_info info;
     library->path = dladdr(landmark, &info) ? info.dli_fname : "ggml";
@@ -78,6 +80,18 @@ const Library *library_of(const void *caller) {
         recent[slot].caller = caller;
     }
     return recent[slot].library;
+}
+
+bool library_is_known(const Library *library, bool for_check) {
+    const char *remedy = "Use a llama.cpp from b5649 to 1.0, or a newer repack; or run the GGUF without repack run";
+    const char *missing = library->missing || !for_check ? library->missing : library->missing_for_check;
+    if (missing)
+        say("%s lacks the function %s. %s", library->path, missing, remedy);
+    else if (!ggml_structs_match(&library->ggml))
+        say("%s lays out its tensors' structs in a way that repack does not know. %s", library->path, remedy);
+    else
+        return true;
+    return false;
 }
 
 static bool starts_with(const char *text, const char *start) { return strncmp(text, start, strlen(start)) == 0; }

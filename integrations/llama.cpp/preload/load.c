@@ -10,16 +10,6 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for the list, and for what other threads read of a load */
 static Load *loads;
 
-/* Returns the array with room for one more than its `count` items. */
-static void *with_room(void *items, size_t count, size_t item_size) {
-    const bool is_full = (count & (count - 1)) == 0; /* it doubles at each power of two */
-    if (!is_full) return items;
-    void *larger = allocate(2 * count, item_size);
-    if (count) memcpy(larger, items, count * item_size);
-    free(items);
-    return larger;
-}
-
 Load *load_begin(const Library *library, GgufContext *header, const Container *container) {
     Load *load = allocate(1, sizeof *load);
     *load = (Load){.library = library, .ggml = &library->ggml, .header = header, .container = *container};
@@ -34,7 +24,7 @@ static bool is_needed(const Load *load) {
     if (load->header) return true;
     for (size_t i = 0; i < load->weight_count; i++) {
         const Weight *weight = &load->weights[i];
-        if (weight->tensor && (weight->is_mapped || weight->awaits_bytes)) return true;
+        if (weight->tensor && (weight->is_mapped || weight->awaits_bytes || load->is_checked)) return true;
     }
     return false;
 }
@@ -49,6 +39,7 @@ static void remove_needless_loads(void) {
         *link = load->next;
         if (load->scratch) munmap(load->scratch, load->scratch_size);
         container_close(&load->container);
+        gguf_files_unmap(load->files);
         free(load->is_rebuilt_there);
         free(load->contexts);
         free(load->weights);
@@ -63,18 +54,36 @@ void load_end(Load *load) {
     pthread_mutex_unlock(&lock);
 }
 
-void load_add_context(Load *load, GgmlContext *context, bool describes_file) {
+static void add_context(Load *load, Context context) {
     pthread_mutex_lock(&lock);
     load->contexts = with_room(load->contexts, load->context_count, sizeof *load->contexts);
-    load->contexts[load->context_count++] = (Context){.context = context, .describes_file = describes_file};
+    load->contexts[load->context_count++] = context;
     pthread_mutex_unlock(&lock);
 }
 
-static const GgmlTensor *described_tensor(const Load *load, const char *name) {
+void load_add_context(Load *load, GgmlContext *context) { add_context(load, (Context){.context = context}); }
+
+void load_add_file(Load *load, GgmlContext *tensors, GgufFile *file) {
+    add_context(load, (Context){.context = tensors, .describes_file = true, .file = file});
+    if (!file) return;
+    file->next = load->files;
+    load->files = file;
+}
+
+/* Returns the tensor of the weight's name that a GGUF's header describes, and notes where its bytes are. */
+static const GgmlTensor *find_in_ggufs(const Load *load, Weight *weight) {
+    const Ggml *ggml = load->ggml;
     for (size_t i = 0; i < load->context_count; i++) {
-        const Context *file = &load->contexts[i];
-        const GgmlTensor *tensor = file->describes_file ? load->ggml->ggml_get_tensor(file->context, name) : NULL;
-        if (tensor) return tensor;
+        const Context *header = &load->contexts[i];
+        GgmlTensor *tensor = header->describes_file ? ggml->ggml_get_first_tensor(header->context) : NULL;
+        for (size_t index = 0; tensor; tensor = ggml->ggml_get_next_tensor(header->context, tensor), index++) {
+            if (strcmp(tensor->name, weight->tensor->name) != 0) continue;
+            const size_t size = ggml->ggml_nbytes(tensor);
+            weight->file = header->file;
+            if (header->file && tensor->type == weight->tensor->type && size == ggml->ggml_nbytes(weight->tensor))
+                weight->blocks = gguf_file_blocks(header->file, index, size);
+            return tensor;
+        }
     }
     return NULL;
 }
@@ -86,7 +95,7 @@ static Weight new_weight(const Load *load, GgmlContext *context, GgmlTensor *ten
         weight.stored = rpk_find(load->container.contents, tensor->name);
         if (weight.stored) shape = weight.stored->shape;
     } else {
-        const GgmlTensor *described = described_tensor(load, tensor->name);
+        const GgmlTensor *described = find_in_ggufs(load, &weight);
         if (described) shape = described->ne;
     }
     if (shape) {
@@ -147,6 +156,20 @@ void loads_forget_context(const GgmlContext *context) {
     while (load && !forget_context(load, context)) load = load->next;
     if (load) remove_needless_loads();
     pthread_mutex_unlock(&lock);
+}
+
+const Load *loads_find_weight(const GgmlTensor *tensor, Weight *found) {
+    const Load *owner = NULL;
+    pthread_mutex_lock(&lock);
+    for (const Load *load = loads; load && !owner; load = load->next) {
+        for (size_t i = 0; i < load->weight_count && !owner; i++) {
+            if (load->weights[i].tensor != tensor) continue;
+            *found = load->weights[i];
+            owner = load;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    return owner;
 }
 
 bool loads_visit(bool (*visit)(const Load *, void *), void *argument) {

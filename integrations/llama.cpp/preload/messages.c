@@ -2,18 +2,22 @@
 #include "messages.h"
 
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+void make_printable(char *text) {
+    for (char *character = text; *character; character++) {
+        if ((unsigned char)*character < ' ' || *character == '\x7f') *character = '?';
+    }
+}
+
 static void write_line(const char *format, va_list arguments) {
     char line[LINE_BYTES];
     vsnprintf(line, sizeof line, format, arguments); /* NOLINT(clang-analyzer-valist.Uninitialized) */
-    /* Names come from files, and must not steer a terminal. */
-    for (char *character = line; *character; character++) {
-        if ((unsigned char)*character < ' ' || *character == '\x7f') *character = '?';
-    }
+    make_printable(line);
     fprintf(stderr, "repack: %s\n", line);
 }
 
@@ -38,6 +42,21 @@ void *allocate(size_t count, size_t size) {
     void *memory = calloc(count ? count : 1, size);
     if (!memory) stop("out of memory");
     return memory;
+}
+
+void *allocate_unset(size_t size) {
+    void *memory = malloc(size ? size : 1);
+    if (!memory) stop("out of memory");
+    return memory;
+}
+
+void *with_room(void *items, size_t count, size_t item_size) {
+    const bool is_full = (count & (count - 1)) == 0; /* it doubles at each power of two */
+    if (!is_full) return items;
+    void *larger = allocate(2 * count, item_size);
+    if (count) memcpy(larger, items, count * item_size);
+    free(items);
+    return larger;
 }
 
 char *quoted(const char *word) {

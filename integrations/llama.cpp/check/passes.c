@@ -1,0 +1,253 @@
+#include "passes.h"
+
+#include <stdlib.h>
+
+#include "copies.h"
+#include "messages.h"
+#include "origins.h"
+#include "windows.h"
+
+/* Rounding, and what later nodes make of it, moves many rows a little. No order of sums moves a typical row this far. */
+#define GROSS_DIFFERENCE 0.25
+
+/* Something that can still be read after the graph: a write to the cache, or an output. */
+typedef struct {
+    Region region;
+    GgmlBackend *backend;
+    Values checked;
+} Trace;
+
+typedef struct {
+    CheckedGraph *graph;
+    GgmlScheduler *scheduler;
+    bool hides_splits; /* the scheduler has splits that no change of backend shows */
+    int next_index;
+    Window *window;
+    TensorMap met_copies;
+    Copies copies;
+    Journal journal; /* of the graph's inputs and the cache */
+    Trace *traces;
+    size_t trace_count;
+} Pass;
+
+static GgmlBackend *backend_of(const Pass *pass, GgmlTensor *node) {
+    return pass->graph->ggml->ggml_backend_sched_get_tensor_backend(pass->scheduler, node);
+}
+
+static bool is_view(const Pass *pass, const GgmlTensor *node) { return operation_of(pass->graph->ggml, node) == OP_NOTHING; }
+
+/* ---- Where windows end ---- */
+
+static bool hides_splits(const Pass *pass) {
+    const GgmlBackend *last = NULL;
+    int stretches = 0;
+    for (int i = 0; i < pass->graph->node_count; i++) {
+        GgmlTensor *node = node_at(pass->graph, i);
+        if (is_view(pass, node)) continue;
+        stretches += backend_of(pass, node) != last;
+        last = backend_of(pass, node);
+    }
+    return pass->graph->ggml->ggml_backend_sched_get_n_splits(pass->scheduler) > stretches;
+}
+
+/* A split's inputs are copied only when it starts, so a window must lie within one. */
+static bool may_start_a_split(const Pass *pass, GgmlTensor *node, const GgmlBackend *backend) {
+    if (backend_of(pass, node) != backend) return true;
+    for (int i = 0; i < GGML_SOURCES && pass->hides_splits; i++) {
+        const GgmlTensor *source = node->src[i];
+        if (!source || !map_get(pass->graph->originals, source)) continue;
+        if (is_weight(pass->graph, source) || !map_get(&pass->met_copies, source)) return true;
+    }
+    return false;
+}
+
+/* Such a node rounds its inputs coarsely, which would blur a small difference between the window's two runs. */
+static bool multiplies_a_result(const CheckedGraph *graph, int first, int index) {
+    const GgmlTensor *node = node_at(graph, index);
+    const Operation operation = operation_of(graph->ggml, node);
+    if (operation != OP_PRODUCT && operation != OP_EXPERT_PRODUCT && operation != OP_ATTENTION) return false;
+    for (int i = 0; i < GGML_SOURCES; i++) {
+        if (node->src[i] && writes_to(graph, first, index - 1, node->src[i])) return true;
+    }
+    return false;
+}
+
+static void meet_copies(Pass *pass, const GgmlTensor *node) {
+    for (int i = 0; i < GGML_SOURCES; i++) {
+        if (node->src[i] && map_get(pass->graph->originals, node->src[i])) map_set(&pass->met_copies, node->src[i], pass);
+    }
+}
+
+static int end_of_window(Pass *pass, int first, const GgmlBackend *backend) {
+    const CheckedGraph *graph = pass->graph;
+    int last_computed = first;
+    meet_copies(pass, node_at(graph, first));
+    for (int index = first + 1; index < graph->node_count && index - first < MOST_WINDOW_NODES; index++) {
+        GgmlTensor *node = node_at(graph, index);
+        if (is_view(pass, node)) continue;
+        if (may_start_a_split(pass, node, backend)) break;
+        if (multiplies_a_result(graph, first, index)) return index - 1; /* some fusions end in a view */
+        if (is_computed(graph, node)) last_computed = index;
+    }
+    return last_computed;
+}
+
+/* ---- The checked pass ---- */
+
+static void open_window(Pass *pass, int first) {
+    CheckedGraph *graph = pass->graph;
+    GgmlBackend *backend = backend_of(pass, node_at(graph, first));
+    graph->ggml->ggml_backend_synchronize(backend);
+    const int last = end_of_window(pass, first, backend);
+    for (int i = first; i <= last; i++) {
+        if (is_computed(graph, node_at(graph, i))) copies_check_inputs(&pass->copies, graph, backend, node_at(graph, i));
+    }
+    pass->window = window_open(graph, backend, first, last);
+}
+
+static void add_trace(Pass *pass, Region region, GgmlBackend *backend) {
+    pass->traces = with_room(pass->traces, pass->trace_count, sizeof *pass->traces);
+    pass->traces[pass->trace_count++] = (Trace){.region = region, .backend = backend};
+}
+
+/* Takes over what the window knows of its writes to the cache, and frees it. */
+static void leave_window(Pass *pass) {
+    const Ggml *ggml = pass->graph->ggml;
+    Window *window = pass->window;
+    for (size_t i = 0; i < window->journal.count; i++) {
+        Excerpt *entry = &window->journal.entries[i];
+        if (!is_lasting(ggml, entry->tensor)) continue;
+        journal_add(&pass->journal, *entry);
+        *entry = (Excerpt){0};
+    }
+    for (int i = 0; i <= window->last - window->first; i++) {
+        Region *written = &window->written[i];
+        if (!written->tensor || !is_lasting(ggml, written->tensor)) continue;
+        add_trace(pass, *written, window->backend);
+        *written = (Region){0};
+    }
+    window_free(window);
+    pass->window = NULL;
+}
+
+/* The scheduler asks about each node in turn. Once one is wanted, it computes those up to it, and calls again. */
+static bool on_node(GgmlTensor *node, bool asks, void *argument) {
+    Pass *pass = argument;
+    CheckedGraph *graph = pass->graph;
+    if (!asks) {
+        Window *window = pass->window;
+        window_judge_fusion(window);
+        for (size_t i = 0; i < window->result_count; i++)
+            copies_note_original(&pass->copies, graph, window->results[i].region.tensor);
+        leave_window(pass);
+        return true;
+    }
+    const int index = pass->next_index++;
+    if (index >= graph->node_count || node_at(graph, index) != node)
+        stop("this ggml's scheduler takes nodes in an order that repack does not know, so the run cannot be checked. "
+             "Upgrade repack, or use repack verify --runtime");
+    if (!pass->window && is_computed(graph, node)) open_window(pass, index);
+    return pass->window && pass->window->last == index;
+}
+
+/* Later nodes use the memory of inputs again. */
+static void keep_inputs(Pass *pass) {
+    const CheckedGraph *graph = pass->graph;
+    TensorMap kept = {0};
+    for (int i = 0; i < graph->node_count; i++) {
+        for (int source = 0; source < GGML_SOURCES; source++) {
+            const GgmlTensor *tensor = node_at(graph, i)->src[source];
+            GgmlTensor *root = tensor ? root_of(original_of(graph, tensor)) : NULL;
+            if (!root || !root->data || !is_view(pass, root) || is_lasting(graph->ggml, root) || map_get(&kept, root)) continue;
+            map_set(&kept, root, root);
+            const Region whole = region_of(root);
+            journal_add(&pass->journal, excerpt_take(graph->ggml, &whole));
+        }
+    }
+    map_clear(&kept);
+}
+
+static void run_checked(Pass *pass) {
+    CheckedGraph *graph = pass->graph;
+    const Ggml *ggml = graph->ggml;
+    ggml->ggml_backend_sched_synchronize(pass->scheduler);
+    keep_inputs(pass);
+    copies_begin(&pass->copies, graph);
+    ggml->ggml_backend_sched_set_eval_callback(pass->scheduler, on_node, pass);
+    if (ggml->ggml_backend_sched_graph_compute_async(pass->scheduler, graph->graph) != GGML_SUCCESS) graph->has_failed = true;
+    ggml->ggml_backend_sched_synchronize(pass->scheduler);
+    if (pass->window) leave_window(pass);
+    finish_origins(graph);
+
+    for (int i = 0; i < graph->node_count; i++) {
+        GgmlTensor *node = node_at(graph, i);
+        const bool has_values = is_computed(graph, root_of(node)) && ggml->ggml_nbytes(node) > 0;
+        if (is_output(graph, i) && has_values && !is_lasting(ggml, node)) add_trace(pass, region_of(node), backend_of(pass, root_of(node)));
+    }
+    for (size_t i = 0; i < pass->trace_count; i++) pass->traces[i].checked = values_read(ggml, &pass->traces[i].region);
+    journal_undo(ggml, &pass->journal);
+}
+
+/* ---- The real run ---- */
+
+static void report_divergence(const CheckedGraph *graph, const Trace *trace, Judgement judgement) {
+    judgement.cause = IN_FUSION;
+    Fault fault = fault_at(graph, trace->backend, trace->region.tensor, &judgement);
+    snprintf(fault.operation, sizeof fault.operation, "the whole graph");
+    fault.is_of_whole_graph = true;
+    add_fault(graph, &fault);
+}
+
+/* Returns whether the real run has left other bytes there. Only the first trace that differs can be judged, since the
+ * later ones come from other inputs. */
+static bool judge_trace(const CheckedGraph *graph, Trace *trace) {
+    const Ggml *ggml = graph->ggml;
+    Values real = values_borrow(ggml, &trace->region);
+    const bool differs = memcmp(real.bytes, trace->checked.bytes, values_size(&real)) != 0;
+    if (differs && can_decode(ggml, real.type) && !is_integer_type(real.type)) {
+        Expectation expectation = expect(values_floats(ggml, &trace->checked), real.type, real.ne, ROW_TOLERANCE);
+        const float *values = values_floats(ggml, &real);
+        if (survey_of(ggml, &real).is_spoilt || median_difference(&expectation, values) > GROSS_DIFFERENCE) {
+            const Judgement judgement = compare(&expectation, values);
+            if (judgement.outcome == WRONG) report_divergence(graph, trace, judgement);
+        }
+        expectation_free(&expectation);
+    }
+    values_free(&real);
+    return differs;
+}
+
+static void judge_real_run(Pass *pass) {
+    pass->graph->ggml->ggml_backend_sched_synchronize(pass->scheduler);
+    for (size_t i = 0; i < pass->trace_count; i++) {
+        if (!judge_trace(pass->graph, &pass->traces[i])) continue;
+        findings.diverged_graphs++;
+        return;
+    }
+}
+
+static void free_pass(Pass *pass) {
+    for (size_t i = 0; i < pass->trace_count; i++) {
+        region_free(&pass->traces[i].region);
+        values_free(&pass->traces[i].checked);
+    }
+    free(pass->traces);
+    journal_free(&pass->journal);
+    copies_free(&pass->copies);
+    map_clear(&pass->met_copies);
+}
+
+int check_and_compute(CheckedGraph *graph, GgmlScheduler *scheduler, Callback own) {
+    const Ggml *ggml = graph->ggml;
+    Pass pass = {.graph = graph, .scheduler = scheduler};
+    pass.hides_splits = hides_splits(&pass);
+    run_checked(&pass);
+
+    ggml->ggml_backend_sched_set_eval_callback(scheduler, own.function, own.argument);
+    const int status = ggml->ggml_backend_sched_graph_compute_async(scheduler, graph->graph);
+    if (!graph->has_failed) findings.checked_graphs++;
+    /* A callback may change a node's values, or end the graph early. */
+    if (!graph->has_failed && status == GGML_SUCCESS && !own.function) judge_real_run(&pass);
+    free_pass(&pass);
+    return status;
+}
