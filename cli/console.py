@@ -67,8 +67,11 @@ def _jsonable(value: Any) -> Any:
     return value
 
 
+def to_json(result: Mapping[str, Any]) -> str:
+    return json.dumps(_jsonable({"ok": True, **result}))
+
+
 def show(result: Mapping[str, Any], lines: Iterable[str], as_json: bool) -> int:
     """Print a result in one form or the other, and return the exit code."""
-    result = {"ok": True, **result}
-    say([json.dumps(_jsonable(result))] if as_json else lines)
-    return 0 if result["ok"] else 1
+    say([to_json(result)] if as_json else lines)
+    return 0 if result.get("ok", True) else 1

@@ -69,6 +69,25 @@ def selftest(report: repack.SelfTest) -> XmlSuite:
     return XmlSuite(cases, properties, report.seconds, report.warnings, report.caveats)
 
 
+def _of_operation(count: repack.OperationCount) -> XmlCase:
+    name = f"{count.operation} on {count.backend}"
+    if count.wrong:
+        return XmlCase("operations", name, "failure", f"{count.wrong} nodes are wrong, and {count.right} right")
+    if not count.right:
+        return XmlCase("operations", name, "skipped", f"none of its {count.not_checked} nodes could be checked")
+    return XmlCase("operations", name)
+
+
+def checked_run(check: repack.RunCheck, trouble: str | None, seconds: float) -> XmlSuite:
+    """`trouble` is why a run has no whole verdict."""
+    verdict = "\n".join([*check.verdict[-1:], *check.verdict[:-1]])  # its last line names the cause
+    cases = [XmlCase("run", "verdict", "failure", verdict) if check.faults else XmlCase("run", "verdict")]
+    if trouble and not check.faults:
+        cases = [XmlCase("run", "verdict", "error", trouble)]
+    cases += map(_of_operation, check.operations)
+    return XmlSuite(cases, {"graphs": check.graphs, "checked_graphs": check.checked_graphs}, seconds)
+
+
 def _xml(command: str, suite: XmlSuite) -> bytes:
     """XML 1.0 cannot hold most control characters, even as references, so they are escaped as for a terminal."""
     outcomes = Counter(case.outcome for case in suite.cases)

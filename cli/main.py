@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import click
 
 import repack
-from repack.cli import console, exits, handover, junit, views
+from repack.cli import checked_run, console, exits, handover, junit, views
 from repack.cli.progress_bar import progress_bar
 from repack.formats.messages import joined
 
@@ -210,22 +210,49 @@ def verify(path: str | None, junit_file: str | None, as_json: bool, **arguments:
 @click.option(
     "--require-mapped", is_flag=True, help="Stop the program, with exit code 1, unless its weights are mapped."
 )
+@click.option("--check", is_flag=True, help="Check what the program computes, and say why its output is wrong.")
+@click.option("--check-every", type=int, metavar="N", help="After the first 64 graphs, check one in N. [default: 32]")
+@click.option("--save-failure", metavar="DIR", help="With --check: keep the nodes that fail, for `repack replay`.")
+@click.option("--report", metavar="FILE", help="With --check: also write the verdict as JSON.")
+@click.option("--junit", "junit_file", metavar="FILE", help="With --check: also write the verdict as JUnit XML.")
 @click.option("--print-env", is_flag=True, help="Print the variables that do the same without Python, and run nothing.")
-def run(command: tuple[str, ...], require_mapped: bool, print_env: bool) -> int:
-    """Start an unpatched llama.cpp, so that it runs containers.
+def run(command: tuple[str, ...], report: str | None, junit_file: str | None, print_env: bool, **arguments: Any) -> int:
+    """Start an unpatched llama.cpp, so that it runs containers or is checked.
 
     PROGRAM is one of llama.cpp's, or one that uses its library, as Python does with llama-cpp-python. It keeps its
     streams, signals and exit code. For example: repack run llama-server -m model.rpk
+
+    With --check, the verdict goes to stderr when the program ends, and a fault makes the exit code 1.
     """
     if not command and not print_env:
         raise click.UsageError("name the program to start, as in: repack run llama-server -m model.rpk")
-    program = command[0] if command else None
-    environment = repack.run_environment(program, require_mapped=require_mapped, base=handover.environment_at_start())
-    if not print_env:
-        handover.become(command, environment)
-    needed = repack.run_environment(require_mapped=require_mapped, base={})
-    console.say(f"{name}={value}" for name, value in needed.items())
-    return 0
+    if (report is not None or junit_file is not None) and (print_env or not arguments["check"]):
+        raise click.UsageError("--report and --junit need --check, and cannot go with --print-env")
+
+    def environment_for(results: str | None = None) -> dict[str, str]:
+        program = command[0] if command else None
+        return repack.run_environment(program, results=results, base=handover.environment_at_start(), **arguments)
+
+    if print_env:
+        environment_for()
+        console.say(f"{name}={value}" for name, value in repack.run_environment(base={}, **arguments).items())
+        return 0
+    if not arguments["check"]:
+        handover.become(command, environment_for())
+    return checked_run.run_checked(command, environment_for, report, junit_file)
+
+
+@commands.command()
+@click.argument("path", metavar="FILE")
+@click.option("--runtime", metavar="FOLDER", required=True, help="Your llama.cpp build, or one of its programs.")
+@click.option("--device", metavar="NAME", help="ggml's name for the device. [default: the one that failed]")
+@_json
+def replay(path: str, as_json: bool, **arguments: Any) -> int:
+    """Check the nodes that `run --check --save-failure` kept, without the model."""
+    check = repack.replay(path, **arguments)
+    if not check.ok and not check.faults:
+        raise repack.NoDeviceError(f"{path}: nothing could be checked on that device; choose another --device")
+    return console.show(console.fields(check), check.verdict, as_json)
 
 
 @commands.command()

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from repack.commands.devices import DeviceList, devices
     from repack.commands.export import agent_source, export_kernels
     from repack.commands.inspect import Inspection, PlaneSummary, TensorSummary, inspect
+    from repack.commands.replay import replay
     from repack.commands.restore import Restoration, restore
     from repack.commands.run import run_environment
     from repack.commands.selftest import selftest
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from repack.kernels.matrix import DeviceMatrix
     from repack.model import Model, Tensor, open, pack, unpack
     from repack.planning.shares import Loading
+    from repack.verification.of_a_run import NodeFault, OperationCount, RunCheck, read_run_check
     from repack.verification.reports import (
         Calls,
         CheckReport,
@@ -65,6 +67,7 @@ _HOMES = {
     "commands.devices": "DeviceList devices",
     "commands.export": "agent_source export_kernels",
     "commands.inspect": "Inspection PlaneSummary TensorSummary inspect",
+    "commands.replay": "replay",
     "commands.restore": "Restoration restore",
     "commands.run": "run_environment",
     "commands.selftest": "selftest",
@@ -76,6 +79,7 @@ _HOMES = {
     "kernels.matrix": "DeviceMatrix",
     "model": "Model Tensor open pack unpack",
     "planning.shares": "Loading",
+    "verification.of_a_run": "NodeFault OperationCount RunCheck read_run_check",
     "verification.reports": (
         "Calls Fault Overflow "
         "CheckReport Extent Failure Fit Indices LayoutVerdict SelfTest Sensitivity TensorVerdict Unchecked Verification"
@@ -104,11 +108,14 @@ __all__ = [
     "Loading",
     "Model",
     "NoDeviceError",
+    "NodeFault",
+    "OperationCount",
     "OutputError",
     "Overflow",
     "PlaneSummary",
     "RepackError",
     "Restoration",
+    "RunCheck",
     "SelfTest",
     "Sensitivity",
     "Tensor",
@@ -129,6 +136,8 @@ __all__ = [
     "open_device",
     "pack",
     "packer",
+    "read_run_check",
+    "replay",
     "restore",
     "run_environment",
     "selftest",

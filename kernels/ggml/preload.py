@@ -65,17 +65,18 @@ def _is_for_this_processor(contents: mmap.mmap) -> bool:
     return all(contents[index : index + 1] == own[index : index + 1] for index in _ELF_KIND)
 
 
-def _why_not_preloadable(program: Path) -> str | None:
+def _why_not_preloadable(program: Path, for_check: bool) -> str | None:
     with program.open("rb") as file:
         if file.read(len(_ELF)) != _ELF:
             return None  # a script, which passes the library on to what it starts
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
             if contents.find(_IN_GGML) >= 0:
-                if contents.find(_IN_THE_PATCH) >= 0:
+                if contents.find(_IN_THE_PATCH) >= 0 and not for_check:
                     return None
+                other_way = "check its products with repack verify --runtime" if for_check else _USE_THE_PATCH
                 return (
                     "is a static build, whose calls to ggml no library can take; use a build with shared libraries"
-                    f" (CMake's -DBUILD_SHARED_LIBS=ON), or {_USE_THE_PATCH}"
+                    f" (CMake's -DBUILD_SHARED_LIBS=ON), or {other_way}"
                 )
             if not _is_for_this_processor(contents):
                 return "is for another kind of processor than repack's library; build that for it (docs/llama-cpp.md)"
@@ -84,10 +85,10 @@ def _why_not_preloadable(program: Path) -> str | None:
     return None
 
 
-def require_preloadable(program: Path) -> None:
+def require_preloadable(program: Path, for_check: bool) -> None:
     """Raise if the library would not reach the program's ggml. Without it, llama.cpp blames the model."""
     try:
-        reason = _why_not_preloadable(program)
+        reason = _why_not_preloadable(program, for_check)
     except PermissionError:
         return  # a program may be run without being read
     if reason:
