@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdarg.h>
 
+#include "ending.h"
 #include "messages.h"
 
 Findings findings;
@@ -120,8 +121,8 @@ static void add_to_pattern(char pattern[PATH_BYTES], const char *name) {
 
 void add_fault(const CheckedGraph *graph, const Fault *fault) {
     if (graph->has_failed) return;
-    if (is_new_fault(fault))
-        findings.kinds[findings.kind_count++] = (FaultKind){.first = *fault, .least_tokens = fault->tokens};
+    const bool is_new = is_new_fault(fault);
+    if (is_new) findings.kinds[findings.kind_count++] = (FaultKind){.first = *fault, .least_tokens = fault->tokens};
     FaultKind *kind = kind_of(fault);
     if (!kind) {
         findings.further_faults++;
@@ -131,4 +132,12 @@ void add_fault(const CheckedGraph *graph, const Fault *fault) {
     if (fault->tokens < kind->least_tokens) kind->least_tokens = fault->tokens;
     if (fault->tokens > kind->most_tokens) kind->most_tokens = fault->tokens;
     if (*fault->weights) add_to_pattern(kind->pattern, fault->weights);
+    if (is_new) publish_findings(); /* what follows a fault often crashes the program */
+}
+
+void suspect_fault(const CheckedGraph *graph, const Fault *fault) {
+    const size_t kind_count = findings.kind_count;
+    if (!is_new_fault(fault)) return;
+    add_fault(graph, fault);
+    findings.kind_count = kind_count;
 }

@@ -72,6 +72,9 @@ bool is_new_fault(const Fault *fault);
 /* It drops the faults of a graph whose computing has failed or was cancelled. */
 void add_fault(const CheckedGraph *graph, const Fault *fault);
 
+/* Has the fault reported only if the program dies before the graph ends. */
+void suspect_fault(const CheckedGraph *graph, const Fault *fault);
+
 /* Adds to the end of the text, as far as there is room. */
 __attribute__((format(printf, 3, 4))) void append(char *text, size_t size, const char *format, ...);
 

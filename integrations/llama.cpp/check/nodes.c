@@ -135,7 +135,10 @@ static Origin *record(CheckedNode *checked, int index, const Excerpt *before, co
     if (is_finite(&checked->survey)) return NULL;
     Origin *inherited = inherited_origin(graph, checked->node);
     if (inherited || !makes_an_origin(checked, &fault)) return inherited;
-    if (!graph->last_origin) save(checked, index, before, &fault);
+    if (!graph->last_origin) {
+        save(checked, index, before, &fault);
+        suspect_fault(graph, &fault);
+    }
     return add_origin(graph, &fault, fault.is_inherited && findings.kind_count > 0); /* an earlier fault has left it */
 }
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "copies.h"
+#include "ending.h"
 #include "messages.h"
 #include "origins.h"
 #include "windows.h"
@@ -241,11 +242,13 @@ int check_and_compute(CheckedGraph *graph, GgmlScheduler *scheduler, Callback ow
     const Ggml *ggml = graph->ggml;
     Pass pass = {.graph = graph, .scheduler = scheduler};
     pass.hides_splits = hides_splits(&pass);
+    findings.checked_graphs++;
     run_checked(&pass);
+    if (graph->has_failed) findings.checked_graphs--;
+    publish_findings();
 
     ggml->ggml_backend_sched_set_eval_callback(scheduler, own.function, own.argument);
     const int status = ggml->ggml_backend_sched_graph_compute_async(scheduler, graph->graph);
-    if (!graph->has_failed) findings.checked_graphs++;
     /* A callback may change a node's values, or end the graph early. */
     if (!graph->has_failed && status == GGML_SUCCESS && !own.function) judge_real_run(&pass);
     free_pass(&pass);

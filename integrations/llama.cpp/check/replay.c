@@ -211,13 +211,13 @@ static int check_on(Replay *replay, GgmlGraph *nodes, GgmlDevice *device, GgmlDe
     }
     if (first == graph.node_count || graph.node_count - first > MOST_WINDOW_NODES) return BAD_FILE;
 
+    findings.graphs = 1;
     Window *window = window_open(&graph, backend, first, graph.node_count - 1);
     compute_nodes(&graph, backend, first, graph.node_count - 1);
     window_judge_fusion(window);
     window_free(window);
     finish_origins(&graph);
     graph_end(&graph);
-    findings.graphs = 1;
     findings.checked_graphs = !graph.has_failed;
     publish_findings();
     return REPLAYED;

@@ -123,9 +123,9 @@ int scheduler_compute(const Library *library, GgmlScheduler *scheduler, GgmlGrap
         checked = graph_begin(ggml, graph, cpu, &followed->originals);
     }
     const bool is_chosen = checked.graph && chooses(followed, &checked);
+    findings.graphs++;
     if (is_chosen) status = check_and_compute(&checked, scheduler, followed->own);
     graph_end(&checked);
-    findings.graphs++;
     publish_findings();
     pthread_mutex_unlock(&lock);
     return is_chosen ? status : ggml->ggml_backend_sched_graph_compute_async(scheduler, graph);
