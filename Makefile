@@ -1,7 +1,7 @@
 BIN := .venv/bin
 export PYTHON
 
-C_SOURCES := setup.py $(shell find formats kernels integrations -name '*.[ch]')
+C_SOURCES := setup.py $(shell find formats kernels integrations repack/verification -name '*.[ch]')
 
 .PHONY: demo test test-upstream test-setup lint always
 .NOTPARALLEL:

@@ -36,17 +36,14 @@ typedef struct {
     void (*widen)(const uint8_t *restrict numbers, ptrdiff_t count, float *restrict weights);
 } Decoder;
 
-INLINED float float_of_bits(uint32_t bits) {
+typedef union {
     float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-INLINED uint32_t bits_of_float(float value) {
     uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
+} FloatBits;
+
+INLINED float float_of_bits(uint32_t bits) { return (FloatBits){.bits = bits}.value; }
+
+INLINED uint32_t bits_of_float(float value) { return (FloatBits){.value = value}.bits; }
 
 /* NULL for a type that has no decoder here. */
 const Decoder *reference_decoder(const char *name);
