@@ -151,9 +151,11 @@ def _description(cause: Cause) -> str:
     if route.operation is Operation.GET_ROWS:
         return text
     if not right and len(wrong) > 1:
-        return f"{text} at every N that it was given, from {min(wrong)} to {max(wrong)}"
-    text += f" at N={listed(wrong)}"
-    return f"{text}, and right at {batch_sizes(right)}" if right else text
+        text += f" at every N that it was given, from {min(wrong)} to {max(wrong)}"
+    else:
+        text += f" at N={listed(wrong)}" + (f", and right at {batch_sizes(right)}" if right else "")
+    overruns = any(trial.overruns for trial in cause.trials.values())
+    return f"{text}. It writes past the end of its result" if overruns else text
 
 
 def describe_cause(cause: Cause, examined: Mapping[str, Examined], specs: Mapping[str, TensorSpec]) -> Fault:

@@ -179,9 +179,10 @@ class GgmlExaminer:
                 checker = Checker(_black_box(matrix, form), design, list(alike))
                 failures += self._check(checker, route, examined)
                 ran.update(*checker.batches_run.values())
-            failures += filter(None, [_overrun(matrix, form, batches)])
+            if overrun := _overrun(matrix, form, batches):
+                failures.append(overrun)
             named = (dataclasses.replace(failure, kernel=route.label) for failure in failures)
-            examined.trials.append(Trial(route, frozenset(ran), tuple(named)))
+            examined.trials.append(Trial(route, frozenset(ran), tuple(named), overruns=bool(overrun)))
 
     def _check(self, checker: Checker, route: Route, examined: Examined) -> list[Failure]:
         checker.check_weights()

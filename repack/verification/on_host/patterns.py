@@ -15,6 +15,7 @@ _MOST_RUNS = 4
 _COST_OF_A_RUN = 0.15  # a further run must shrink a pattern by this share to be worth its words
 _LEAST_FILLED = 0.5  # the share of a pattern's indices that must be wrong
 _MOST_COVERED = 0.75  # of an axis, by a pattern that is not exact. Any scatter fits a larger one
+_NEARLY_ALL = 0.95  # of an axis. A race spares a few indices, and so do weights that happen to be zero
 
 
 def _runs(indices: Array, most: int) -> tuple[tuple[int, int], ...]:
@@ -33,7 +34,7 @@ def _candidates(wrong: Array, length: int) -> Iterator[Indices]:
 
 
 def find_pattern(is_wrong: Array, is_known: Array) -> Indices | None:
-    """Describe the wrong indices of one axis. Returns None if all that are known are wrong, or if none is."""
+    """Describe the wrong indices of one axis. Returns None if none is wrong, or all but a few stray ones are."""
     wrong, known = np.flatnonzero(is_wrong), np.flatnonzero(is_known)
     if len(wrong) in (0, len(known)):
         return None
@@ -43,6 +44,9 @@ def find_pattern(is_wrong: Array, is_known: Array) -> Indices | None:
         return sum(int(np.count_nonzero((first <= places) & (places <= last))) for first, last in pattern.runs)
 
     best = min(_candidates(wrong, len(is_wrong)), key=lambda one: covered(one) * (1 + _COST_OF_A_RUN * len(one.runs)))
+    is_one_run = len(best.runs) == 1 and covered(best) == len(wrong)
+    if len(wrong) >= _NEARLY_ALL * len(known) and not is_one_run:
+        return None
     is_close = len(wrong) >= _LEAST_FILLED * covered(best) and covered(best) <= _MOST_COVERED * len(known)
     return best if is_close or covered(best) == len(wrong) else Indices(len(wrong), runs=())
 

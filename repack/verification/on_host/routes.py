@@ -65,6 +65,7 @@ class Trial(NamedTuple):
     route: Route
     batches: frozenset[int]  # the values of N that ran
     failures: tuple[Failure, ...] = ()
+    overruns: bool = False  # one of them is a write past a result's end
 
     @property
     def wrong(self) -> frozenset[int]:

@@ -61,7 +61,7 @@ def _worst_of_each_role(overflows: Sequence[Overflow]) -> str:
     by_size = itertools.groupby(worst.values(), lambda overflow: overflow.activation)
     text = "; ".join(f"from {size:,g} in {in_a_sentence([one.tensor for one in alike])}" for size, alike in by_size)
     others = len({overflow.tensor for overflow in overflows}) - len(worst)
-    return f"{text}; and no sooner in {others:,} of other layers" if others else text
+    return f"{text}; and from no smaller size in {others:,} more" if others else text
 
 
 def overflow_warnings(overflows: Sequence[Overflow]) -> Iterator[str]:

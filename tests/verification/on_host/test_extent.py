@@ -75,6 +75,13 @@ def test_scattered_rows_are_given_no_pattern():
     assert "all in 20 scattered rows" in repack.check(tensor, kernel(wrong), batches=4).conclusion
 
 
+def test_a_few_columns_that_a_fault_spares_make_no_pattern():
+    tensor, values = like_a_model((8, 256))
+    wrong = with_wrong_weights(values, (2, np.delete(np.arange(256), [17, 130])))
+    found = repack.check(tensor, kernel(wrong), batches=16).failures[0].extent
+    assert found.columns is None and found.description.endswith("all in row 2")
+
+
 def test_a_fault_of_some_tokens_names_them_and_their_columns():
     tensor, values = like_a_model((8, 128))
 

@@ -119,6 +119,7 @@ def test_rows_are_looked_up_in_a_tied_head(path):
 def test_a_write_past_the_result_s_end_is_found(path):
     fault = only_fault(small_models.two_layers(path), OVERRUN_AT_N=4, ONLY_TENSOR="blk.0.attn_q.weight")
     assert fault.batches == (4,) and "12 bytes past the end" in fault.example.message
+    assert "writes past the end" in fault.description
 
 
 def test_a_product_that_overflows_passes_with_a_warning_that_names_it(path):
@@ -135,7 +136,7 @@ def test_the_warning_names_the_layer_of_each_product_that_overflows_first(path):
     deviations = {"blk.0.ffn_up": 5, "blk.1.ffn_up": 50, "blk.0.ffn_down": 1, "blk.1.ffn_down": 0.005}
     tensors = [like_a_model(f"{name}.weight", "q8_0", (16, 64), size) for name, size in deviations.items()]
     (warning,) = verify(write_gguf(path, tensors), faulty_runtime(F16_RESULTS=1), tokens=FEW).warnings
-    assert re.findall(r"blk\.\d\.\w+", warning) == ["blk.1.ffn_up", "blk.0.ffn_down"] and "1 of other" in warning
+    assert re.findall(r"blk\.\d\.\w+", warning) == ["blk.1.ffn_up", "blk.0.ffn_down"] and "in 1 more" in warning
 
 
 def test_zeros_prove_nothing_and_leave_their_kind_s_sweep_to_the_next_tensor(path):
