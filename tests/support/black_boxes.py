@@ -52,7 +52,12 @@ def only_at(tokens, faulty, sound):
 
 def under(precision, multiply):
     """Under f16 the results are rounded, so that the checker meets that much rounding."""
-    return multiply if precision == "f32" else lambda *arguments: multiply(*arguments).astype(np.float16)
+
+    @np.errstate(over="ignore")  # a planted fault may pass f16's range
+    def rounded(*arguments):
+        return multiply(*arguments).astype(np.float16)
+
+    return multiply if precision == "f32" else rounded
 
 
 def place(failure):

@@ -9,7 +9,8 @@ import repack
 from support import small_models
 from support.commands import command
 from support.gguf_files import write_gguf
-from support.runner import faulty_runtime, runtime
+from support.requirements import require
+from support.runner import faulty_runtime, repacking_libraries, runtime
 from support.tensors import like_a_model
 
 FEW = [1, 4, 32]
@@ -77,6 +78,14 @@ def test_a_backend_that_computes_only_the_first_sequence_fails_where_a_model_has
     assert set(fault.tensors) == tensors and "several sequences" in fault.description and "-np 1" in fault.remedy
 
 
+def test_the_abort_of_llama_cpp_1_0_on_four_axes_is_found(path):
+    model, build = small_models.lightning_attention(path), runtime(libraries=repacking_libraries())
+    if verify(model, build, tokens=1).tensors[0].buffer_type != "CPU_REPACK":
+        pytest.skip("this CPU does not repack q4_0")
+    with pytest.raises(repack.DriverError, match=r"(?s)on four axes.*ne13 == 1.*--no-repack"):
+        verify(model, build, tokens=2)
+
+
 def test_only_the_products_whose_graph_sets_a_precision_get_one(path):
     fault = only_fault(small_models.asks_for_precision(path), WRONG_WITH_PRECISION=1)
     assert (fault.tensors, fault.variants) == (("blk.0.ffn_down.weight",), ("a set precision",))
@@ -130,6 +139,17 @@ def test_a_product_that_overflows_passes_with_a_warning_that_names_it(path):
     (overflow,), (warning,) = report.overflows, report.warnings
     assert report.ok and overflow.tensor == "blk.1.ffn_down.weight" and overflow.tensor in warning
     assert 65504 < overflow.result <= 2 * 65504 and 50 < overflow.activation < 1000
+
+
+@pytest.mark.slow
+def test_the_vulkan_backend_overflows_for_prompts_unless_the_graph_sets_a_precision(path, monkeypatch):
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")  # or it passes over a software driver
+    drivers = {info.name: info.driver for info in repack.devices(runtime=runtime()).devices}
+    if "llvmpipe" not in require(drivers.get("Vulkan0"), "a Vulkan driver"):
+        pytest.skip("a GPU may take other kernels than lavapipe")
+    model = small_models.write_tensors(path, {"blk.0.ffn_up": (64, 64), "blk.0.ffn_down": (64, 64)}, "glm4", "q8_0", 1)
+    report = repack.verify(model, runtime=runtime(), device="Vulkan0", tokens=32)
+    assert report.ok and [overflow.tensor for overflow in report.overflows] == ["blk.0.ffn_up.weight"]
 
 
 def test_the_warning_names_the_layer_of_each_product_that_overflows_first(path):
