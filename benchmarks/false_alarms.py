@@ -19,7 +19,7 @@ SECONDS = 300
 
 
 def try_model(program, model, settings):
-    """Return the check, and whether the logits are those of a plain run. None if the model does not run."""
+    """Return the check, and any change from a plain run. None if the model does not run."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "logits")
 
@@ -32,7 +32,11 @@ def try_model(program, model, settings):
         if plain is None:
             return None
         checked = logits(repack.run_environment(check=True, results=folder))
-        return repack.read_run_check(folder), "crashed" if checked is None else checked == plain
+        if checked == plain:
+            return repack.read_run_check(folder), None
+        is_steady = all(logits(None) == plain for _ in range(3))
+        change = "other logits" + ("" if is_steady else ", as between plain runs")
+        return repack.read_run_check(folder), "it crashed" if checked is None else change
 
 
 def main():
@@ -50,11 +54,11 @@ def main():
             totals["runs" if outcome else "that do not run"] += 1
             if not outcome:
                 continue
-            check, is_same = outcome
+            check, change = outcome
             name = f"{Path(model).stem} {settings}"
             totals.update(alarms=not check.ok, diverged=check.diverged_graphs > 0, groups=check.groups)
-            if is_same is not True:
-                print(f"{name}: {is_same or 'other logits'}", flush=True)
+            if change:
+                print(f"{name}: {change}", flush=True)
             for line in check.verdict:
                 if line.startswith("FAILED ") or "without a reference" in line or "why the real run" in line:
                     print(f"{name}: {line}", flush=True)

@@ -6,7 +6,8 @@
  *   rpc=ENDPOINT adds that server as a device       cpu=PATTERN  keeps these weights on the CPU, as -ot
  *   repack=0     as --no-repack                     offload=0    as --no-op-offload
  *   watch=1      counts the nodes in a callback     end=HOW      wait for a signal, or call _exit
- *   exit=N       the exit code */
+ *   exit=N       the exit code                      threads=N    of the CPU
+ *   tokenizer=0  ignores the model's */
 #define _POSIX_C_SOURCE 200809L
 #include <llama.h>
 #include <stdio.h>
@@ -56,6 +57,10 @@ static struct llama_model *load(const char *path) {
     options.n_gpu_layers = number_of("layers", 999);
     options.use_extra_bufts = number_of("repack", 1);
     options.tensor_buft_overrides = text_of("cpu") ? overrides : NULL;
+    /* It feeds token ids, and older versions do not know the tokenizer of test-llama-archs. */
+    const struct llama_model_kv_override keys[] = {
+        {.tag = LLAMA_KV_OVERRIDE_TYPE_STR, .key = "tokenizer.ggml.model", .val_str = "no_vocab"}, {0}};
+    options.kv_overrides = number_of("tokenizer", 1) ? NULL : keys;
     return llama_model_load_from_file(path, options);
 }
 

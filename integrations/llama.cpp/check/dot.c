@@ -4,7 +4,7 @@
 
 #include "values.h"
 
-enum { RUN = 32, RUNS_PER_SCALE = 8, LANES = 8, LARGEST_CODE = 127 };
+enum { RUN = 32, RUNS_PER_SCALE = 8, LANES = 4, LARGEST_CODE = 127 };
 
 #define F16_TINIEST 0x1p-24
 
@@ -20,39 +20,42 @@ static const float *run_at(const float *values, int64_t length, int64_t run, flo
 
 static float larger(float one, float other) { return one > other ? one : other; }
 
-/* The loops have lanes so that they can be vectorised without reordering a sum. */
+/* Compilers do not vectorise a sum of floats by themselves. */
+typedef float Floats __attribute__((vector_size(LANES * sizeof(float))));
+typedef int32_t Bits __attribute__((vector_size(LANES * sizeof(int32_t))));
+typedef double Doubles __attribute__((vector_size(LANES * sizeof(double))));
+
+static Floats floats_at(const float *values) {
+    Floats floats;
+    memcpy(&floats, values, sizeof floats);
+    return floats;
+}
+
+static float sum_of(Floats lanes) { return (lanes[0] + lanes[1]) + (lanes[2] + lanes[3]); }
+
 static Run measure(const float values[RUN]) {
-    float energies[LANES] = {0};
-    float peaks[LANES] = {0};
+    Floats energies = {0};
+    Bits peaks = {0}; /* magnitudes sort as their bits do */
     for (int start = 0; start < RUN; start += LANES) {
-        for (int lane = 0; lane < LANES; lane++) {
-            energies[lane] += values[start + lane] * values[start + lane];
-            peaks[lane] = larger(fabsf(values[start + lane]), peaks[lane]);
-        }
+        const Floats floats = floats_at(values + start);
+        const Bits magnitudes = (Bits)floats & INT32_MAX;
+        energies += floats * floats;
+        peaks ^= (peaks ^ magnitudes) & (magnitudes > peaks);
     }
-    Run run = {0};
-    for (int lane = 0; lane < LANES; lane++) {
-        run.energy += energies[lane];
-        run.peak = larger(run.peak, peaks[lane]);
-    }
-    return run;
+    const Floats peak = (Floats)peaks;
+    return (Run){.energy = sum_of(energies), .peak = larger(larger(peak[0], peak[1]), larger(peak[2], peak[3]))};
 }
 
 static float drift_of(const float values[RUN], float peak) {
     const float TO_INTEGER = 0x1.8p23F; /* adding this rounds away the fraction */
     if (peak < 0x1p-100F) return 0;
     const float inverse = LARGEST_CODE / peak;
-    float errors[LANES] = {0};
+    Floats errors = {0};
     for (int start = 0; start < RUN; start += LANES) {
-        for (int lane = 0; lane < LANES; lane++) {
-            const float code = values[start + lane] * inverse;
-            const float shifted = code + TO_INTEGER;
-            errors[lane] += (shifted - TO_INTEGER) - code;
-        }
+        const Floats codes = floats_at(values + start) * inverse;
+        errors += (codes + TO_INTEGER - TO_INTEGER) - codes;
     }
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += errors[lane];
-    return sum / inverse;
+    return sum_of(errors) / inverse;
 }
 
 Operand weights_operand(const float *values, int64_t length, Run *runs) {
@@ -79,19 +82,21 @@ Operand activations_operand(const float *values, int64_t length, Run *runs, bool
 }
 
 static double exact_dot(const float *one, const float *other, int64_t length) {
-    double sums[LANES] = {0};
+    Doubles sums[2] = {0};
     int64_t start = 0;
-    for (; start + LANES <= length; start += LANES) {
-        for (int lane = 0; lane < LANES; lane++) sums[lane] += (double)one[start + lane] * other[start + lane];
+    while (start + 2L * LANES <= length) {
+        for (int half = 0; half < 2; half++, start += LANES)
+            sums[half] += __builtin_convertvector(floats_at(one + start), Doubles) *
+                          __builtin_convertvector(floats_at(other + start), Doubles);
     }
     double sum = 0;
     for (; start < length; start++) sum += (double)one[start] * other[start];
-    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
+    for (int lane = 0; lane < LANES; lane++) sum += sums[0][lane] + sums[1][lane];
     return sum;
 }
 
 Dot dot_of(const Operand *weights, const Operand *activations, double rounding) {
-    double quantized = 0;     /* the variance from 8-bit activations */
+    double quantized = 0;     /* twelve times the variance from 8-bit activations */
     double offsets = 0;       /* from taking a block's offset times the sum of the activations before their rounding */
     double offsets_alike = 0; /* the same as a bias, for offsets that all have one sign */
     double terms = 0;         /* at least the sum of the squares of the terms */
@@ -101,7 +106,7 @@ Dot dot_of(const Operand *weights, const Operand *activations, double rounding) 
         const Run *w = &weights->runs[run];
         const Run *x = &activations->runs[run];
         const double offset = (double)w->peak * x->drift;
-        quantized += (double)w->energy * x->step * x->step / 12;
+        quantized += (double)w->energy * x->step * x->step;
         offsets += offset * offset;
         offsets_alike += offset;
         terms += (double)w->peak * w->peak * x->energy;
@@ -115,7 +120,7 @@ Dot dot_of(const Operand *weights, const Operand *activations, double rounding) 
     const double underflow = F16_TINIEST * F16_TINIEST / 12 * (energies + length);
     return (Dot){
         .exact = exact,
-        .deviation = sqrt(quantized + offsets + operands + sums + underflow),
+        .deviation = sqrt(quantized / 12 + offsets + operands + sums + underflow),
         .bias = fabs(offsets_alike) + 3 * rounding * fabs(exact),
     };
 }

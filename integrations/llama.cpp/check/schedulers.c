@@ -10,7 +10,6 @@
 #include "settings.h"
 
 enum { FIRST_GRAPHS = 64 };     /* of a scheduler, which are all checked */
-enum { THOROUGH_GRAPHS = 2 };   /* of each class of batch size */
 enum { TILE = 32, CLASSES = 256 };
 
 typedef struct Followed {
@@ -106,8 +105,8 @@ static size_t batch_class(const CheckedGraph *graph) {
 static bool chooses(Followed *followed, CheckedGraph *graph) {
     const long earlier_of_class = followed->graphs_by_class[batch_class(graph)]++;
     const long earlier = followed->graphs++;
-    graph->is_thorough = earlier_of_class < THOROUGH_GRAPHS;
-    return earlier < FIRST_GRAPHS || earlier_of_class == 0 || earlier_of_class % check_period() == 0;
+    graph->is_thorough = earlier_of_class == 0;
+    return earlier < FIRST_GRAPHS || earlier_of_class % check_period() == 0;
 }
 
 int scheduler_compute(const Library *library, GgmlScheduler *scheduler, GgmlGraph *graph) {
