@@ -23,7 +23,6 @@ static float larger(float one, float other) { return one > other ? one : other; 
 /* Compilers do not vectorise a sum of floats by themselves. */
 typedef float Floats __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t Bits __attribute__((vector_size(LANES * sizeof(int32_t))));
-typedef double Doubles __attribute__((vector_size(LANES * sizeof(double))));
 
 static Floats floats_at(const float *values) {
     Floats floats;
@@ -82,16 +81,15 @@ Operand activations_operand(const float *values, int64_t length, Run *runs, bool
 }
 
 static double exact_dot(const float *one, const float *other, int64_t length) {
-    Doubles sums[2] = {0};
+    enum { SUMS = 8 };
+    double sums[SUMS] = {0};
     int64_t start = 0;
-    while (start + 2L * LANES <= length) {
-        for (int half = 0; half < 2; half++, start += LANES)
-            sums[half] += __builtin_convertvector(floats_at(one + start), Doubles) *
-                          __builtin_convertvector(floats_at(other + start), Doubles);
+    for (; start + SUMS <= length; start += SUMS) {
+        for (int i = 0; i < SUMS; i++) sums[i] += (double)one[start + i] * other[start + i];
     }
     double sum = 0;
     for (; start < length; start++) sum += (double)one[start] * other[start];
-    for (int lane = 0; lane < LANES; lane++) sum += sums[0][lane] + sums[1][lane];
+    for (int i = 0; i < SUMS; i++) sum += sums[i];
     return sum;
 }
 
