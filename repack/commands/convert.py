@@ -21,7 +21,7 @@ from repack.planning.planner import Override, check_choices, make_manifest
 from repack.planning.readers import read_by
 from repack.planning.targets import Target
 from repack.storage.container_file import ContainerFile
-from repack.storage.drafts import Draft, check_destination, output_path, syncing
+from repack.storage.drafts import Draft, check_destination, output_path
 from repack.storage.files import InputFile, StrPath
 from repack.storage.source import MayBeContainerError, ModelSource, Source
 from repack.verification.reports import Verification
@@ -102,13 +102,13 @@ def convert(
         check_destination([final], room, force, inputs=[*model.paths, Path(plan)] if plan else model.paths)
         with Draft(final, read_next=compress or verify) as plain, Draft(final, read_next=verify) as compressed:
             draft = compressed if compress else plain
-            with syncing([draft]):
-                digests, damage = write_container(model, manifest, head, plain, threads, progress)
-                findings = _describe_damage(model, damage)
-                if findings and not allow_damaged:
-                    raise _refusal(findings)
-                if compress:
-                    size = _compress(plain, compressed, threads, progress)
+            digests, damage = write_container(model, manifest, head, plain, threads, progress)
+            findings = _describe_damage(model, damage)
+            if findings and not allow_damaged:
+                raise _refusal(findings)
+            if compress:
+                size = _compress(plain, compressed, threads, progress)
+            draft.finish()
             report = _verify_draft(draft, on, progress) if verify else None
             ok = report is None or report.ok
             if ok:

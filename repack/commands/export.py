@@ -55,6 +55,6 @@ def export_kernels(path: StrPath, folder: StrPath, *, force: bool = False) -> tu
             draft = cleanup.enter_context(Draft(file))
             draft.create(0)
             draft.write(0, files[file])
-            draft.sync()
+            draft.finish()
             draft.publish(force)
     return tuple(files)

@@ -7,11 +7,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from repack.execution.progress import Meter, Progress
+from repack.execution.progress import Advance, Meter, Progress
 from repack.execution.threads import Arena, writer_count
+from repack.formats.container.manifest import Manifest
 from repack.formats.container.pieces import Piece
 from repack.storage.container_file import ContainerFile
-from repack.storage.drafts import Draft, check_destination, output_path, syncing
+from repack.storage.drafts import Draft, check_destination, output_path
 from repack.storage.files import StrPath
 from repack.storage.pieces import PieceThreads
 from repack.storage.shards import shard_name
@@ -35,23 +36,42 @@ def _output_paths(source: StoredSource, output: StrPath | None) -> list[Path]:
     return [path.with_name(shard_name(stem, index, count)) for index in range(count)]
 
 
-def _write_shards(container: ContainerFile, drafts: list[Draft], meter: Meter) -> None:
+def _pieces_by_shard(manifest: Manifest) -> list[list[Piece]]:
+    """List the pieces that hold each shard's bytes. One that holds headers and padding may serve several shards."""
+    by_shard: list[list[Piece]] = [[] for _ in manifest.shard_sizes]
+    for piece in manifest.pieces():
+        for shard in {extent.shard for extent in manifest.source_extents(piece)}:
+            by_shard[shard].append(piece)
+    return by_shard
+
+
+def _write_shard(
+    container: ContainerFile, shard: int, pieces: list[Piece], draft: Draft, threads: PieceThreads, advance: Advance
+) -> None:
     manifest = container.manifest
-    memory = manifest.piece_memory()
-    first_bytes: dict[int, bytes] = {}  # written last, so that what a killed run leaves does not look like a model
+    first_byte = bytearray(1)  # written last, so that what a killed run leaves does not look like a model
 
     def restore_piece(piece: Piece, arena: Arena) -> None:
         unwritten = source_bytes(container, piece, arena)
-        for shard, offset, nbytes in manifest.source_extents(piece):
-            if offset == 0:
-                first_bytes[shard] = bytes(unwritten[:1])
-                unwritten[0] = 0
-            drafts[shard].write(offset, unwritten[:nbytes])
-            unwritten = unwritten[nbytes:]
+        for extent in manifest.source_extents(piece):
+            if extent.shard == shard:
+                if extent.offset == 0:
+                    first_byte[0], unwritten[0] = unwritten[0], 0
+                draft.write(extent.offset, unwritten[: extent.nbytes])
+            unwritten = unwritten[extent.nbytes :]
 
-    PieceThreads(writer_count(None, memory), memory).run(restore_piece, manifest.pieces(), meter.advance)
-    for shard, byte in first_bytes.items():
-        drafts[shard].write(0, byte)
+    draft.create(manifest.shard_sizes[shard])
+    threads.run(restore_piece, pieces, advance)
+    draft.write(0, first_byte)
+    draft.finish()
+
+
+def _write_shards(container: ContainerFile, drafts: list[Draft], meter: Meter) -> None:
+    """One after another, since there may be more of them than a process may hold open."""
+    memory = container.manifest.piece_memory()
+    threads = PieceThreads(writer_count(None, memory), memory)
+    for shard, pieces in enumerate(_pieces_by_shard(container.manifest)):
+        _write_shard(container, shard, pieces, drafts[shard], threads, meter.advance)
 
 
 def restore(
@@ -64,10 +84,7 @@ def restore(
         total = sum(source.sizes)
         check_destination(paths, total, force, [container.path])
         drafts = [cleanup.enter_context(Draft(final)) for final in paths]
-        for draft, size in zip(drafts, source.sizes, strict=True):
-            draft.create(size)
-        with syncing(drafts):
-            _write_shards(container, drafts, Meter(progress, "restoring", total))
+        _write_shards(container, drafts, Meter(progress, "restoring", total))
         for draft in drafts:
             draft.publish(force)
     return Restoration(tuple(paths), total, tuple(source.warnings))

@@ -33,6 +33,16 @@ def reserve_blocks(descriptor: int, nbytes: int) -> None:
         ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(nbytes))
 
 
+def _open_directly(path: Path) -> Positional | None:
+    """Open a file for direct writes, unless the system or the file system has none."""
+    if not hasattr(os, "O_DIRECT"):
+        return None
+    try:
+        return Positional(open(os.open(path, os.O_WRONLY | os.O_DIRECT), "wb", buffering=0))
+    except OSError:
+        return None
+
+
 class _Staging(threading.local):
     """Aligned memory for each thread that needs it."""
 
@@ -48,19 +58,23 @@ class _Staging(threading.local):
 class DirectWriter:
     """Takes only whole pages, so no page is written both directly and through the cache at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, path: Path) -> None:
         self._staging = _Staging()
+        self._file = _open_directly(path)
         self._works = True
 
-    def write_pages(self, path: Path, offset: int, data: memoryview) -> range:
+    def close(self) -> None:
+        if self._file:
+            self._file.file.close()
+
+    def write_pages(self, offset: int, data: memoryview) -> range:
         """Returns which bytes of `data` were written. The rest, which may be all, is left to the caller."""
         first = -offset % _PAGE
         pages = range(first, first + (len(data) - first) // _PAGE * _PAGE)
-        if not hasattr(os, "O_DIRECT") or not self._works or len(pages) < _LEAST_BYTES:
+        if not self._file or not self._works or len(pages) < _LEAST_BYTES:
             return range(0)
         try:
-            with open(os.open(path, os.O_WRONLY | os.O_DIRECT), "wb", buffering=0) as file:
-                self._write(Positional(file), offset + first, data[pages.start : pages.stop])
+            self._write(self._file, offset + first, data[pages.start : pages.stop])
         except OSError:  # file systems refuse in many ways, and a real failure meets the caller's own write too
             self._works = False
             return range(0)

@@ -7,9 +7,7 @@ import errno
 import os
 import shutil
 import sys
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,7 +17,6 @@ from repack.formats.messages import Message, option
 from repack.storage.direct import DirectWriter, reserve_blocks
 from repack.storage.files import Positional, StrPath
 
-_SYNC_SECONDS = 0.05
 _EARLY_WRITE_BYTES = 256 * 1024  # a shorter run is not worth a call to start its write-back
 _WITH_FLAG = Message(python="", command_line=" with -o")  # the library's functions name that argument variously
 
@@ -97,31 +94,43 @@ def _flush_to_medium(descriptor: int) -> None:
 class Draft:
     """A file under a private name beside `final`. Leaving the `with` block removes it unless it was published.
 
-    It is opened for each write, so there may be more drafts than a process may hold open.
+    It stays open from `create` to `finish`, and is synced only then. A bucket that is mounted with FUSE uploads the
+    whole file at each close and each sync that follows a write.
     """
+
+    _file: Positional
 
     def __init__(self, final: Path, read_next: bool = False) -> None:
         """A draft that is read next stays in the page cache."""
         self.final = final
-        self._direct = None if read_next else DirectWriter()
         self.path = final.with_name(f".repack-{os.urandom(8).hex()}.part")
+        self._read_next = read_next
+        self._direct: DirectWriter | None = None
+        self._open_files = contextlib.ExitStack()
+        self._is_open = False
 
     def __enter__(self) -> Draft:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self._is_open:
+            with contextlib.suppress(OSError), self._open_files:
+                self._file.file.truncate(0)  # so that closing it uploads nothing
         with contextlib.suppress(OSError):
             self.path.unlink()
 
     def create(self, nbytes: int) -> None:
-        with writing(self.final), self.path.open("xb") as file:
+        with writing(self.final):
+            file = self._open_files.enter_context(self.path.open("xb", buffering=0))
+            self._file, self._is_open = Positional(file), True
             _set_size(file, nbytes)
-            if self._direct:
+            if not self._read_next:
                 reserve_blocks(file.fileno(), nbytes)
+                self._direct = self._open_files.enter_context(contextlib.closing(DirectWriter(self.path)))
 
     def write(self, offset: int, data: Any) -> None:
         view = memoryview(data)
-        written = self._direct.write_pages(self.path, offset, view) if self._direct else range(0)
+        written = self._direct.write_pages(offset, view) if self._direct else range(0)
         for start, stop in ((0, written.start), (written.stop, len(view))):
             if start < stop:
                 self._write_cached(Runs.single(offset + start, stop - start), view[start:stop])
@@ -133,34 +142,41 @@ class Draft:
             self._write_cached(runs, data)
 
     def _write_cached(self, runs: Runs, data: Any) -> None:
-        with writing(self.final), self.path.open("r+b", buffering=0) as file:
-            positional = Positional(file)
+        with writing(self.final):
             for offset, run in runs.paired_with(memoryview(data)):
-                positional.write(offset, run)
+                self._file.write(offset, run)
             if len(runs.starts) == 1 and runs.length >= _EARLY_WRITE_BYTES and hasattr(os, "posix_fadvise"):
                 # On Linux this starts the write-back and keeps the dirty pages, so the disk works while we pack.
-                os.posix_fadvise(file.fileno(), runs.starts[0], runs.length, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self._file.file.fileno(), runs.starts[0], runs.length, os.POSIX_FADV_DONTNEED)
 
-    def sync(self) -> None:
-        with writing(self.final), self.path.open("r+b", buffering=0) as file:
-            _flush_to_medium(file.fileno())
+    def finish(self) -> None:
+        """Sync the file and close it. Either may be the first to report that a write has failed."""
+        with writing(self.final):
+            _flush_to_medium(self._file.file.fileno())
+            self._is_open, self._direct = False, None
+            self._open_files.close()
 
     def publish(self, force: bool) -> None:
-        """Give the synced file its name. Without `force`, another run's output is left alone."""
+        """Give the finished file its name. Without `force`, another run's output is left alone."""
         with writing(self.final):
             if force:
                 os.replace(self.path, self.final)
-            else:
-                self._publish_unless_taken()
+            elif not _link(self.path, self.final):
+                if os.path.lexists(self.final):
+                    raise _exists(self.final)
+                os.rename(self.path, self.final)
         _sync_folder(self.final.parent)
 
-    def _publish_unless_taken(self) -> None:
-        try:
-            os.link(self.path, self.final)
-        except OSError:  # it exists, or the file system has no hard links
-            if os.path.lexists(self.final):
-                raise _exists(self.final) from None
-            os.rename(self.path, self.final)
+
+def _link(existing: Path, new: Path) -> bool:
+    """Give a file a second name, which unlike renaming never replaces another. Returns whether that worked."""
+    if not hasattr(os, "link"):  # on Android
+        return False
+    try:
+        os.link(existing, new)
+    except OSError:  # the name is taken, or the file system has no hard links
+        return False
+    return True
 
 
 def _sync_folder(path: Path) -> None:
@@ -170,25 +186,3 @@ def _sync_folder(path: Path) -> None:
             _flush_to_medium(folder)
         finally:
             os.close(folder)
-
-
-@contextlib.contextmanager
-def syncing(drafts: Sequence[Draft]) -> Iterator[None]:
-    """Sync the drafts all through the block and at its end. Else a disk's own cache drains only after the work."""
-    done = threading.Event()
-
-    def keep_syncing() -> None:
-        while not done.wait(_SYNC_SECONDS):
-            for draft in drafts:
-                if not done.is_set() and draft.path.exists():
-                    draft.sync()
-
-    with ThreadPoolExecutor(1) as pool:
-        background = pool.submit(keep_syncing)
-        try:
-            yield
-        finally:
-            done.set()
-    background.result()  # the system reports a failed write only once
-    for draft in drafts:
-        draft.sync()

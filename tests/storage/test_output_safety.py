@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -156,11 +155,13 @@ def test_a_signal(job, name, tmp_path):
     assert_untouched(output)
 
 
-@pytest.mark.parametrize("hard_links", [True, False])
+@pytest.mark.parametrize("hard_links", ["work", "fail", "are unknown to Python, as in Termux"])
 @pytest.mark.parametrize("force", [False, True])
 def test_two_runs_to_one_output_do_not_mix(force, hard_links, tmp_path, monkeypatch):
-    if not hard_links:
+    if hard_links == "fail":
         monkeypatch.setattr(os, "link", failing(errno.EPERM))
+    elif hard_links != "work":
+        monkeypatch.delattr(os, "link")
     source, results = small_model(tmp_path), []
 
     def overtake(stage, done, total):
@@ -217,17 +218,3 @@ def test_nothing_inside_a_file_chooses_where_output_goes(tmp_path):
     source = write_gguf(folder / "model.gguf", [weights("../escaped", "q4_0", [1, 32])])
     repack.restore(repack.convert(source).output.rename(folder / "renamed.rpk"))
     assert (names_in(tmp_path), names_in(folder)) == (["inner"], ["model.gguf", "renamed.gguf", "renamed.rpk"])
-
-
-def test_a_write_error_that_only_an_early_sync_reports(tmp_path, monkeypatch):
-    source, reported = small_model(tmp_path), threading.Event()
-
-    def fails_once(descriptor):
-        if not reported.is_set():
-            reported.set()
-            raise OSError(errno.EIO, "Input/output error")
-
-    monkeypatch.setattr(os, "fsync", fails_once)
-    with pytest.raises(repack.OutputError, match="Input/output error"):
-        repack.convert(source, progress=lambda *_: reported.wait(30))
-    assert names_in(tmp_path) == ["model.gguf"]
