@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ class XmlSuite(NamedTuple):
     seconds: float
     warnings: Sequence[str] = ()
     caveats: Sequence[str] = ()
+    subject: str = ""  # what was checked, and on which device
 
 
 def _judged(group: str, name: str, failures: Sequence[repack.Failure]) -> XmlCase:
@@ -41,6 +43,10 @@ def _judged(group: str, name: str, failures: Sequence[repack.Failure]) -> XmlCas
 
 def _about(device: repack.DeviceInfo | None) -> dict[str, object]:
     return {"device": device.name, "platform": device.platform, "driver": device.driver} if device else {}
+
+
+def _on(device: repack.DeviceInfo | None) -> str:
+    return f" on {device.name}" if device else ""
 
 
 def _of_tensor(tensor: repack.TensorVerdict) -> XmlCase:
@@ -55,7 +61,8 @@ def verification(report: repack.Verification) -> XmlSuite:
     cases += [XmlCase("tensors", tensor.name, "skipped", tensor.reason) for tensor in report.not_checked]
     cases += [XmlCase("tensors", name, "skipped", "left out by --quick or --tensor") for name in report.left_out]
     properties = {"id": report.id, "target": report.target, "gpu_tested": report.gpu_tested} | _about(report.device)
-    return XmlSuite(cases, properties, report.seconds, report.warnings, report.caveats)
+    subject = report.path.name + _on(report.device)
+    return XmlSuite(cases, properties, report.seconds, report.warnings, report.caveats, subject)
 
 
 def selftest(report: repack.SelfTest) -> XmlSuite:
@@ -66,7 +73,7 @@ def selftest(report: repack.SelfTest) -> XmlSuite:
         for verdict in report.layouts
     ]
     properties = {"gpu_tested": report.gpu_tested} | _about(report.device)
-    return XmlSuite(cases, properties, report.seconds, report.warnings, report.caveats)
+    return XmlSuite(cases, properties, report.seconds, report.warnings, report.caveats, _on(report.device))
 
 
 def _of_operation(count: repack.OperationCount) -> XmlCase:
@@ -88,11 +95,20 @@ def checked_run(check: repack.RunCheck, trouble: str | None, seconds: float) -> 
     return XmlSuite(cases, {"graphs": check.graphs, "checked_graphs": check.checked_graphs}, seconds)
 
 
-def _xml(command: str, suite: XmlSuite) -> bytes:
+def _place_of(path: Path) -> str:
+    """Name a report's file so that it differs from all others of a job, and is the same in the next pipeline."""
+    if _is_stream(path):
+        return ""
+    project = Path(os.environ.get("CI_PROJECT_DIR", os.curdir)).resolve()  # GitLab's checkout, which moves
+    path = path.resolve()
+    return (path.relative_to(project) if path.is_relative_to(project) else path).as_posix()
+
+
+def _xml(command: str, suite: XmlSuite, run: str) -> bytes:
     """XML 1.0 cannot hold most control characters, even as references, so they are escaped as for a terminal."""
     outcomes = Counter(case.outcome for case in suite.cases)
     root = Element("testsuites")
-    element = SubElement(root, "testsuite", name=f"repack {command}", tests=str(len(suite.cases)))
+    element = SubElement(root, "testsuite", name=f"repack {command}{run}", tests=str(len(suite.cases)))
     for attribute, outcome in ("failures", "failure"), ("errors", "error"), ("skipped", "skipped"):
         element.set(attribute, str(outcomes[outcome]))
     element.set("time", f"{suite.seconds:.3f}")
@@ -101,7 +117,8 @@ def _xml(command: str, suite: XmlSuite) -> bytes:
         if value is not None:
             SubElement(properties, "property", name=name, value=printable(str(value)))
     for case in suite.cases:
-        testcase = SubElement(element, "testcase", classname=f"{command}.{case.group}", name=printable(case.name))
+        classname = f"{command}.{case.group}{run}"
+        testcase = SubElement(element, "testcase", classname=classname, name=printable(case.name))
         if case.outcome:
             lines = [printable(line) for line in case.text.split("\n")]
             SubElement(testcase, case.outcome, message=lines[0]).text = "\n".join(lines)
@@ -136,9 +153,15 @@ def _is_stream(path: Path) -> bool:
 
 
 def _write(name: str, command: str, suite: XmlSuite) -> None:
-    with _writing(Path(name)):
-        _refuse_other_files(Path(name))
-        Path(name).write_bytes(_xml(command, suite))
+    """GitLab keeps one of a job's cases that have the same class and name, so each class also names its run.
+
+    Two phones of a kind differ only in where their reports go.
+    """
+    path = Path(name)
+    with _writing(path):
+        _refuse_other_files(path)
+        run = ", ".join(filter(None, [suite.subject.strip(), _place_of(path)]))
+        path.write_bytes(_xml(command, suite, f" ({printable(run)})" if run else ""))
 
 
 def _write_error(name: str, command: str, text: str) -> None:

@@ -90,3 +90,37 @@ def test_no_other_file_is_replaced_and_a_bad_name_is_refused(converted):
 def test_a_pipe_gets_one_document(converted):
     run = cli("verify", converted.output, "--checksums-only", "--junit", "/dev/stderr")
     assert ElementTree.fromstring(run.err).find("testsuite").get("errors") == "0"
+
+
+def keys_in(report):
+    """What GitLab tells a job's cases apart by."""
+    return [(case.get("classname"), case.get("name")) for case in ElementTree.parse(report).iter("testcase")]
+
+
+def test_runs_of_one_job_have_cases_of_their_own(converted, tmp_path, monkeypatch):
+    """The same model on two phones of a kind; then in another folder, as the next pipeline has it."""
+    keys = {}
+    for checkout in "first", "second":
+        monkeypatch.setenv("CI_PROJECT_DIR", str(tmp_path / checkout))
+        for phone in "left", "right":
+            folder = tmp_path / checkout / phone
+            folder.mkdir(parents=True)
+            monkeypatch.chdir(folder)
+            assert command("verify", converted.output, "--checksums-only", "--junit", "verify.xml").code == 0
+            keys[checkout, phone] = keys_in("verify.xml")
+    assert len({*keys["first", "left"], *keys["first", "right"]}) == 2 * (1 + len(NAMES))
+    assert keys["first", "left"] == keys["second", "left"]
+
+
+def test_two_models_differ_although_their_reports_had_one_name(converted, tmp_path):
+    other = tmp_path / "other.rpk"
+    other.write_bytes(converted.output.read_bytes())
+    classes = [verify(path)[1].findall("testcase")[-1].get("classname") for path in (converted.output, other)]
+    assert "model.rpk" in classes[0] and "other.rpk" in classes[1]
+
+
+def test_errors_of_two_runs_stay_two(tmp_path):
+    reports = [tmp_path / "a.xml", tmp_path / "b.xml"]
+    for report in reports:
+        assert command("verify", tmp_path / "absent.rpk", "--junit", report).code == 3
+    assert keys_in(reports[0]) != keys_in(reports[1])
