@@ -27,12 +27,15 @@ static void require(bool condition, const char *cause) {
 
 static const char *text_of(const char *name) {
     for (char **setting = settings; *setting; setting++) {
-        if (strncmp(*setting, name, strlen(name)) == 0 && (*setting)[strlen(name)] == '=') return *setting + strlen(name) + 1;
+        if (strncmp(*setting, name, strlen(name)) == 0 && (*setting)[strlen(name)] == '=')
+            return *setting + strlen(name) + 1;
     }
     return NULL;
 }
 
-static int number_of(const char *name, int otherwise) { return text_of(name) ? (int)strtol(text_of(name), NULL, 10) : otherwise; }
+static int number_of(const char *name, int otherwise) {
+    return text_of(name) ? (int)strtol(text_of(name), NULL, 10) : otherwise;
+}
 
 static bool count_node(struct ggml_tensor *node, bool asks, void *count) {
     (void)node;

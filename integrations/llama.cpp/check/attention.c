@@ -75,7 +75,8 @@ static Operand key_at(Attention *attention, int64_t row) {
 static double find_scores(Attention *attention, Query query) {
     const int64_t *ne = attention->inputs[QUERIES].ne;
     const int key_type = attention->inputs[KEYS].type;
-    const float *numbers = attention->floats[QUERIES] + ((query.sequence * ne[2] + query.head) * ne[1] + query.token) * ne[0];
+    const float *numbers =
+        attention->floats[QUERIES] + ((query.sequence * ne[2] + query.head) * ne[1] + query.token) * ne[0];
     const Operand asking =
         activations_operand(numbers, ne[0], attention->query_runs, attention->ggml->ggml_is_quantized(key_type));
     const int64_t first_key = first_row_for(attention, KEYS, query);
@@ -90,7 +91,8 @@ static double find_scores(Attention *attention, Query query) {
         const Operand key = key_at(attention, first_key + row);
         const Dot dot = dot_of(&key, &asking, key_type == GGML_BF16 ? 0x1p-8 : F16_ROUNDING);
         const double score = dot.exact * attention->scale;
-        attention->shares[i] = (attention->cap != 0 ? attention->cap * tanh(score / attention->cap) : score) + slope * mask;
+        attention->shares[i] =
+            (attention->cap != 0 ? attention->cap * tanh(score / attention->cap) : score) + slope * mask;
         attention->deviations[i] = (dot.deviation + dot.bias / DEVIATIONS) * fabsf(attention->scale);
         attention->values[i] = attention->floats[VALUES] + (first_value + row) * attention->inputs[VALUES].ne[0];
         highest = fmax(highest, attention->shares[i]);
@@ -191,7 +193,8 @@ static void try_row(Attention *attention, int64_t row, Tried *tried) {
     judgement->outcome = WRONG;
     judgement->cause = overflows ? IN_OVERFLOW : IN_OPERATION;
     judgement->error = isfinite(error) ? error / size : INFINITY;
-    snprintf(judgement->detail, DETAIL_BYTES, "head %" PRId64 " of token %" PRId64 " is wrong", query.head, query.token);
+    snprintf(judgement->detail, DETAIL_BYTES, "head %" PRId64 " of token %" PRId64 " is wrong", query.head,
+             query.token);
 }
 
 static Judgement try_rows(Attention *attention) {

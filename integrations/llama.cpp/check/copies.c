@@ -40,7 +40,8 @@ void copies_check_inputs(Copies *copies, const CheckedGraph *graph, GgmlBackend 
         if (!digest || map_get(&copies->is_checked, copy)) continue;
         map_set(&copies->is_checked, copy, copy);
 
-        Judgement judgement = {.outcome = digest == digest_of(graph->ggml, copy) ? RIGHT : WRONG, .cause = IN_OPERATION};
+        Judgement judgement = {.outcome = digest == digest_of(graph->ggml, copy) ? RIGHT : WRONG,
+                               .cause = IN_OPERATION};
         count_node(graph->ggml, backend, COPYING, OP_NOTHING, &judgement);
         if (judgement.outcome == RIGHT) continue;
         judgement.error = NAN;

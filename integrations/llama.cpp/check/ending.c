@@ -28,7 +28,8 @@ static void replace_report(const char *folder, const char *verdict) {
     FILE *file = fopen(draft, "we");
     if (file) write_report(file, verdict);
     if (!file || fclose(file) != 0 || rename(draft, path) != 0)
-        stop("the check's findings cannot be written to %s (%s); set TMPDIR to a folder with room", folder, strerror(errno));
+        stop("the check's findings cannot be written to %s (%s); set TMPDIR to a folder with room", folder,
+             strerror(errno));
 }
 
 /* ---- Without repack ---- */
@@ -89,8 +90,10 @@ static void keep_verdict(char *text) {
     Verdict *next = &verdicts[latest == verdicts];
     size_t length = 0;
     char *rest = NULL;
-    for (const char *line = strtok_r(text, "\n", &rest); line && length < VERDICT_BYTES; line = strtok_r(NULL, "\n", &rest))
-        length += (size_t)snprintf(next->text + length, VERDICT_BYTES - length, "%srepack: %s\n", length ? "" : "\n", line);
+    for (const char *line = strtok_r(text, "\n", &rest); line && length < VERDICT_BYTES;
+         line = strtok_r(NULL, "\n", &rest))
+        length +=
+            (size_t)snprintf(next->text + length, VERDICT_BYTES - length, "%srepack: %s\n", length ? "" : "\n", line);
     next->has_faults = findings.kind_count > 0;
     latest = next;
 }

@@ -71,7 +71,8 @@ void allow_for(Expectation *expectation, const float *nudged) {
 }
 
 void allow_anything(Expectation *expectation, int64_t row) {
-    for (int64_t part = 0; part < expectation->parts; part++) expectation->moved[row * expectation->parts + part] = INFINITY;
+    for (int64_t part = 0; part < expectation->parts; part++)
+        expectation->moved[row * expectation->parts + part] = INFINITY;
 }
 
 static int64_t farthest_in(const Expectation *expectation, int64_t index, const float *result) {
@@ -106,9 +107,10 @@ Judgement compare(const Expectation *expectation, const float *result) {
     const int64_t at = farthest_in(expectation, worst, result);
     judgement.outcome = WRONG;
     snprintf(judgement.detail, DETAIL_BYTES,
-             "value %" PRId64 " of row %" PRId64 " is %.6g and should be %.6g; %" PRId64 " of %" PRId64 " rows are wrong",
-             at % expectation->row_length, at / expectation->row_length, result[at], expectation->values[at], wrong_rows,
-             expectation->row_count);
+             "value %" PRId64 " of row %" PRId64 " is %.6g and should be %.6g; %" PRId64 " of %" PRId64
+             " rows are wrong",
+             at % expectation->row_length, at / expectation->row_length, result[at], expectation->values[at],
+             wrong_rows, expectation->row_count);
     return judgement;
 }
 

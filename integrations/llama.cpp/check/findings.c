@@ -21,7 +21,8 @@ void append(char *text, size_t size, const char *format, ...) {
 static Tally *tally_for(const char *backend, const char *operation, Operation kind) {
     for (size_t i = 0; i < findings.tally_count; i++) {
         Tally *tally = &findings.tallies[i];
-        if (strcmp(tally->operation, operation) == 0 && strncmp(tally->backend, backend, WORD_BYTES - 1) == 0) return tally;
+        if (strcmp(tally->operation, operation) == 0 && strncmp(tally->backend, backend, WORD_BYTES - 1) == 0)
+            return tally;
     }
     findings.tallies = with_room(findings.tallies, findings.tally_count, sizeof *findings.tallies);
     Tally *tally = &findings.tallies[findings.tally_count++];
@@ -35,7 +36,8 @@ static const char *name_of(const Ggml *ggml, GgmlBackend *backend) {
     return ggml->ggml_backend_dev_name(ggml->ggml_backend_get_device(backend));
 }
 
-void count_node(const Ggml *ggml, GgmlBackend *backend, const char *operation, Operation kind, const Judgement *judgement) {
+void count_node(const Ggml *ggml, GgmlBackend *backend, const char *operation, Operation kind,
+                const Judgement *judgement) {
     Tally *tally = tally_for(name_of(ggml, backend), operation, kind);
     tally->outcomes[judgement->outcome]++;
     if (judgement->outcome == RIGHT && judgement->excess > tally->closest) tally->closest = judgement->excess;
@@ -48,7 +50,8 @@ static void describe_tensor(const Ggml *ggml, const GgmlTensor *tensor, const ch
     int axes = GGML_AXES;
     while (axes > 2 && tensor->ne[axes - 1] == 1) axes--;
     append(fault->shapes, PHRASE_BYTES, "%s", separator);
-    for (int axis = 0; axis < axes; axis++) append(fault->shapes, PHRASE_BYTES, "%s%" PRId64, axis ? "x" : "", tensor->ne[axis]);
+    for (int axis = 0; axis < axes; axis++)
+        append(fault->shapes, PHRASE_BYTES, "%s%" PRId64, axis ? "x" : "", tensor->ne[axis]);
 }
 
 static void describe_weights(const CheckedGraph *graph, const GgmlTensor *tensor, Fault *fault) {
@@ -124,6 +127,7 @@ void add_fault(const CheckedGraph *graph, const Fault *fault) {
     const bool is_new = is_new_fault(fault);
     if (is_new) findings.kinds[findings.kind_count++] = (FaultKind){.first = *fault, .least_tokens = fault->tokens};
     FaultKind *kind = kind_of(fault);
+    findings.fault_count++;
     if (!kind) {
         findings.further_faults++;
         return;
@@ -137,7 +141,9 @@ void add_fault(const CheckedGraph *graph, const Fault *fault) {
 
 void suspect_fault(const CheckedGraph *graph, const Fault *fault) {
     const size_t kind_count = findings.kind_count;
+    const long fault_count = findings.fault_count;
     if (!is_new_fault(fault)) return;
     add_fault(graph, fault);
     findings.kind_count = kind_count;
+    findings.fault_count = fault_count;
 }

@@ -56,13 +56,15 @@ typedef struct {
     size_t tally_count;
     FaultKind kinds[MOST_FAULT_KINDS];
     size_t kind_count;
+    long fault_count;
     long further_faults; /* of kinds for which there was no room */
     bool is_replay;
 } Findings;
 
 extern Findings findings;
 
-void count_node(const Ggml *ggml, GgmlBackend *backend, const char *operation, Operation kind, const Judgement *judgement);
+void count_node(const Ggml *ggml, GgmlBackend *backend, const char *operation, Operation kind,
+                const Judgement *judgement);
 
 Fault fault_at(const CheckedGraph *graph, GgmlBackend *backend, const GgmlTensor *node, const Judgement *judgement);
 

@@ -54,7 +54,8 @@ static void expect_results(Window *window) {
         WindowResult *result = &window->results[i];
         if (!can_decode(ggml, result->alone.type)) continue;
         const float *values = comparable(ggml, result, &result->alone, &result->picked);
-        result->expectation = expect(values, result->sorted ? GGML_F32 : result->alone.type, result->alone.ne, ROW_TOLERANCE);
+        result->expectation =
+            expect(values, result->sorted ? GGML_F32 : result->alone.type, result->alone.ne, ROW_TOLERANCE);
     }
 }
 
@@ -89,7 +90,8 @@ static Journal copy_inputs(const Window *window) {
             if (!reads_source(graph->ggml, node, source)) continue;
             const Region input = region_of(node->src[source]);
             if (input.tensor->type != GGML_F32 || is_weight(graph, input.tensor)) continue;
-            if (!writes_to(graph, window->first, i - 1, input.tensor)) journal_add(&inputs, excerpt_take(graph->ggml, &input));
+            if (!writes_to(graph, window->first, i - 1, input.tensor))
+                journal_add(&inputs, excerpt_take(graph->ggml, &input));
         }
     }
     return inputs;
@@ -179,7 +181,8 @@ void window_judge_fusion(Window *window) {
     /* What the second run left is put back afterwards, in case a third would differ. */
     const Ggml *ggml = window->graph->ggml;
     Journal together = {0};
-    for (size_t i = 0; i < window->result_count; i++) journal_add(&together, excerpt_take(ggml, &window->results[i].region));
+    for (size_t i = 0; i < window->result_count; i++)
+        journal_add(&together, excerpt_take(ggml, &window->results[i].region));
     allow_for_nudges(window);
     journal_undo(ggml, &together);
     const Judgement judgement = look_at_results(window, false);

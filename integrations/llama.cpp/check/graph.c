@@ -6,13 +6,27 @@ static const struct {
     const char *name;
     Operation operation;
 } OPERATIONS[] = {
-    {"NONE", OP_NOTHING},       {"VIEW", OP_NOTHING},       {"RESHAPE", OP_NOTHING},
-    {"PERMUTE", OP_NOTHING},    {"TRANSPOSE", OP_NOTHING},  {"MUL_MAT", OP_PRODUCT},
-    {"GET_ROWS", OP_LOOKUP},    {"SET_ROWS", OP_SET_ROWS},  {"MUL_MAT_ID", OP_EXPERT_PRODUCT},
-    {"CPY", OP_CPY},           {"ARGSORT", OP_SORT},       {"FLASH_ATTN_EXT", OP_ATTENTION},
-    {"TOP_K", OP_TOP},          {"ARGMAX", OP_TOP},         {"ROPE", OP_ROPE},
-    {"DIV", OP_SINGULAR},       {"LOG", OP_SINGULAR},       {"CUSTOM", OP_CUSTOM},
-    {"MAP_CUSTOM1", OP_CUSTOM}, {"MAP_CUSTOM2", OP_CUSTOM}, {"MAP_CUSTOM3", OP_CUSTOM},
+    {"NONE", OP_NOTHING},
+    {"VIEW", OP_NOTHING},
+    {"RESHAPE", OP_NOTHING},
+    {"PERMUTE", OP_NOTHING},
+    {"TRANSPOSE", OP_NOTHING},
+    {"MUL_MAT", OP_PRODUCT},
+    {"GET_ROWS", OP_LOOKUP},
+    {"SET_ROWS", OP_SET_ROWS},
+    {"MUL_MAT_ID", OP_EXPERT_PRODUCT},
+    {"CPY", OP_CPY},
+    {"ARGSORT", OP_SORT},
+    {"FLASH_ATTN_EXT", OP_ATTENTION},
+    {"TOP_K", OP_TOP},
+    {"ARGMAX", OP_TOP},
+    {"ROPE", OP_ROPE},
+    {"DIV", OP_SINGULAR},
+    {"LOG", OP_SINGULAR},
+    {"CUSTOM", OP_CUSTOM},
+    {"MAP_CUSTOM1", OP_CUSTOM},
+    {"MAP_CUSTOM2", OP_CUSTOM},
+    {"MAP_CUSTOM3", OP_CUSTOM},
 };
 
 Operation operation_of(const Ggml *ggml, const GgmlTensor *node) {
@@ -61,9 +75,11 @@ static void make_part(CheckedGraph *graph) {
     graph->context = ggml->ggml_init((GgmlContextOptions){.size = bytes, .no_alloc = true});
     graph->part = ggml->ggml_graph_dup(graph->context, graph->graph, false);
     const GraphHead *head = (const GraphHead *)graph->part;
-    if (head->size != size || head->node_count != graph->node_count || head->nodes != ggml->ggml_graph_nodes(graph->part))
-        stop("this ggml lays out its graphs in a way that repack does not know, so the run cannot be checked. Upgrade "
-             "repack, or use repack verify --runtime");
+    if (head->size != size || head->node_count != graph->node_count ||
+        head->nodes != ggml->ggml_graph_nodes(graph->part))
+        stop(
+            "this ggml lays out its graphs in a way that repack does not know, so the run cannot be checked. Upgrade "
+            "repack, or use repack verify --runtime");
 }
 
 void compute_nodes(CheckedGraph *graph, GgmlBackend *backend, int first, int last) {

@@ -37,7 +37,8 @@ static bool was_converted_wrongly(CheckedNode *checked, const Values *in_file) {
     for (int64_t row = 0; row < row_count(in_file->ne) && !differs; row++) {
         const int64_t found = table_row(checked, row);
         const size_t size = in_file->row_bytes;
-        differs = found >= 0 && memcmp(on_device.bytes + (size_t)found * size, in_file->bytes + (size_t)row * size, size) != 0;
+        differs = found >= 0 &&
+                  memcmp(on_device.bytes + (size_t)found * size, in_file->bytes + (size_t)row * size, size) != 0;
     }
     values_free(&on_device);
     return differs;
@@ -53,7 +54,8 @@ Judgement judge_lookup(CheckedNode *checked) {
         if (table_row(checked, row) < 0) allow_anything(&expectation, row);
     }
     Judgement judgement = compare(&expectation, values_floats(ggml, &checked->result));
-    if (judgement.outcome == WRONG) judgement.cause = was_converted_wrongly(checked, &blocks) ? IN_CONVERSION : IN_OPERATION;
+    if (judgement.outcome == WRONG)
+        judgement.cause = was_converted_wrongly(checked, &blocks) ? IN_CONVERSION : IN_OPERATION;
 
     const Survey survey = survey_of(ggml, &blocks);
     if (checked->has_file_weights && (survey.is_spoilt || survey.has_minus_infinity)) {

@@ -51,7 +51,8 @@ static void read_inputs(CheckedNode *checked) {
     for (int i = checked->has_file_weights; i < GGML_SOURCES; i++) {
         if (!reads_source(ggml, node, i) || !is_readable(ggml, node->src[i])) continue;
         const Region region = region_of(node->src[i]);
-        checked->inputs[i] = overlap(ggml, node, region.tensor) ? values_read(ggml, &region) : values_borrow(ggml, &region);
+        checked->inputs[i] =
+            overlap(ggml, node, region.tensor) ? values_read(ggml, &region) : values_borrow(ggml, &region);
     }
 }
 
@@ -110,7 +111,8 @@ static Judgement judge_node(CheckedNode *checked, Judge *judge, Outcome reason) 
     if (judgement.outcome == WRONG) return judgement;
     if (!judge) return (Judgement){.outcome = reason};
     judgement = judge(checked);
-    const bool broke_down = judgement.outcome == WRONG && judgement.cause == IN_OPERATION && !is_finite(&checked->survey);
+    const bool broke_down =
+        judgement.outcome == WRONG && judgement.cause == IN_OPERATION && !is_finite(&checked->survey);
     if (broke_down && largest_input(checked) > F16_MAX) judgement.cause = IN_OVERFLOW;
     return judgement;
 }
@@ -154,7 +156,8 @@ bool check_node(CheckedGraph *graph, int index, GgmlBackend *backend, const Regi
     GgmlTensor *node = node_at(graph, index);
     const Operation operation = operation_of(ggml, node);
     CheckedNode checked = {.graph = graph, .node = node, .backend = backend, .written = *written};
-    checked.has_file_weights = takes_weights_by_rows(operation) && file_weight_find(graph, node->src[0], &checked.weights);
+    checked.has_file_weights =
+        takes_weights_by_rows(operation) && file_weight_find(graph, node->src[0], &checked.weights);
     Judgement judgement = {0};
     Judge *judge = choose_judge(&checked, &judgement.outcome);
 

@@ -25,7 +25,8 @@ static int copying_operation(const Ggml *ggml) {
 /* Without bytes if the CPU cannot compute it. */
 static Values replay(const CheckedNode *checked, const Values inputs[GGML_SOURCES]) {
     const Ggml *ggml = checked->graph->ggml;
-    const size_t size = (GGML_SOURCES + 1) * ggml->ggml_tensor_overhead() + ggml->ggml_graph_overhead_custom(GRAPH_SIZE, false);
+    const size_t size =
+        (GGML_SOURCES + 1) * ggml->ggml_tensor_overhead() + ggml->ggml_graph_overhead_custom(GRAPH_SIZE, false);
     GgmlContext *context = ggml->ggml_init((GgmlContextOptions){.size = size, .no_alloc = true});
     Values result = values_new(ggml, checked->before.type, checked->before.ne);
     memcpy(result.bytes, checked->before.bytes, values_size(&result)); /* a node may leave some of it as it is */
@@ -38,7 +39,8 @@ static Values replay(const CheckedNode *checked, const Values inputs[GGML_SOURCE
     } else {
         twin->op = checked->node->op;
         memcpy(twin->op_params, checked->node->op_params, sizeof twin->op_params);
-        for (int i = 0; i < GGML_SOURCES; i++) twin->src[i] = inputs[i].bytes ? tensor_for(ggml, context, &inputs[i]) : NULL;
+        for (int i = 0; i < GGML_SOURCES; i++)
+            twin->src[i] = inputs[i].bytes ? tensor_for(ggml, context, &inputs[i]) : NULL;
     }
     GgmlGraph *graph = ggml->ggml_new_graph_custom(context, GRAPH_SIZE, false);
     ggml->ggml_build_forward_expand(graph, twin);
@@ -59,8 +61,8 @@ static void allow_for_nudges(CheckedNode *checked, Expectation *expectation) {
     for (int trial = 0; trial < NUDGE_TRIALS; trial++) {
         for (int i = 0; i < GGML_SOURCES; i++) {
             if (inputs[i].bytes == checked->inputs[i].bytes) continue;
-            nudge((const float *)checked->inputs[i].bytes, (float *)inputs[i].bytes, (size_t)values_count(&inputs[i]), trial,
-                  (uint64_t)i);
+            nudge((const float *)checked->inputs[i].bytes, (float *)inputs[i].bytes, (size_t)values_count(&inputs[i]),
+                  trial, (uint64_t)i);
         }
         Values nudged = replay(checked, inputs);
         if (nudged.bytes) allow_for(expectation, values_floats(ggml, &nudged));
@@ -85,7 +87,8 @@ static void allow_for_repeated_rows(const Region *written, Expectation *expectat
     qsort(sorted, count, sizeof *sorted, by_offset);
     for (size_t row = 0; row < count; row++) {
         const size_t *found = bsearch(&written->row_offsets[row], sorted, count, sizeof *sorted, by_offset);
-        const bool is_repeated = (found > sorted && found[-1] == *found) || (found + 1 < sorted + count && found[1] == *found);
+        const bool is_repeated =
+            (found > sorted && found[-1] == *found) || (found + 1 < sorted + count && found[1] == *found);
         if (is_repeated || *found == NO_ROW) allow_anything(expectation, (int64_t)row);
     }
     free(sorted);
@@ -104,7 +107,8 @@ static double tolerance_of(CheckedNode *checked) {
 static Judgement compare_values(CheckedNode *checked, Values *expected) {
     const Ggml *ggml = checked->graph->ggml;
     const float *result = values_floats(ggml, &checked->result);
-    Expectation expectation = expect(values_floats(ggml, expected), expected->type, expected->ne, tolerance_of(checked));
+    Expectation expectation =
+        expect(values_floats(ggml, expected), expected->type, expected->ne, tolerance_of(checked));
     Judgement judgement = compare(&expectation, result);
     if (judgement.outcome == WRONG) {
         allow_for_nudges(checked, &expectation);

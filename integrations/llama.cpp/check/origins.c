@@ -22,7 +22,8 @@ Origin *inherited_origin(const CheckedGraph *graph, const GgmlTensor *node) {
 float largest_input(CheckedNode *checked) {
     float largest = 0;
     for (int i = 0; i < GGML_SOURCES; i++) {
-        if (checked->inputs[i].bytes) largest = fmaxf(largest, survey_of(checked->graph->ggml, &checked->inputs[i]).largest);
+        if (checked->inputs[i].bytes)
+            largest = fmaxf(largest, survey_of(checked->graph->ggml, &checked->inputs[i]).largest);
     }
     return largest;
 }
@@ -79,7 +80,8 @@ static void report(const CheckedGraph *graph, Origin *origin) {
 void set_origin(CheckedGraph *graph, const GgmlTensor *node, Origin *origin) {
     const Ggml *ggml = graph->ggml;
     if (!graph->last_origin) return;
-    const bool writes_all = operation_of(ggml, node) != OP_SET_ROWS && ggml->ggml_nbytes(node) == ggml->ggml_nbytes(root_of(node));
+    const bool writes_all =
+        operation_of(ggml, node) != OP_SET_ROWS && ggml->ggml_nbytes(node) == ggml->ggml_nbytes(root_of(node));
     if (origin || writes_all) map_set(&graph->origins, root_of(node), origin);
     if (is_lasting(ggml, node)) report(graph, origin);
 }

@@ -8,7 +8,8 @@
 #include "origins.h"
 #include "windows.h"
 
-/* Rounding, and what later nodes make of it, moves many rows a little. No order of sums moves a typical row this far. */
+/* Rounding, and what later nodes make of it, moves many rows a little. No order of sums moves a typical row this far.
+ */
 #define GROSS_DIFFERENCE 0.25
 
 /* Something that can still be read after the graph: a write to the cache, or an output. */
@@ -35,7 +36,9 @@ static GgmlBackend *backend_of(const Pass *pass, GgmlTensor *node) {
     return pass->graph->ggml->ggml_backend_sched_get_tensor_backend(pass->scheduler, node);
 }
 
-static bool is_view(const Pass *pass, const GgmlTensor *node) { return operation_of(pass->graph->ggml, node) == OP_NOTHING; }
+static bool is_view(const Pass *pass, const GgmlTensor *node) {
+    return operation_of(pass->graph->ggml, node) == OP_NOTHING;
+}
 
 /* ---- Where windows end ---- */
 
@@ -75,7 +78,8 @@ static bool multiplies_a_result(const CheckedGraph *graph, int first, int index)
 
 static void meet_copies(Pass *pass, const GgmlTensor *node) {
     for (int i = 0; i < GGML_SOURCES; i++) {
-        if (node->src[i] && map_get(pass->graph->originals, node->src[i])) map_set(&pass->met_copies, node->src[i], pass);
+        if (node->src[i] && map_get(pass->graph->originals, node->src[i]))
+            map_set(&pass->met_copies, node->src[i], pass);
     }
 }
 
@@ -101,7 +105,8 @@ static void open_window(Pass *pass, int first) {
     graph->ggml->ggml_backend_synchronize(backend);
     const int last = end_of_window(pass, first, backend);
     for (int i = first; i <= last; i++) {
-        if (is_computed(graph, node_at(graph, i))) copies_check_inputs(&pass->copies, graph, backend, node_at(graph, i));
+        if (is_computed(graph, node_at(graph, i)))
+            copies_check_inputs(&pass->copies, graph, backend, node_at(graph, i));
     }
     pass->window = window_open(graph, backend, first, last);
 }
@@ -145,8 +150,9 @@ static bool on_node(GgmlTensor *node, bool asks, void *argument) {
     }
     const int index = pass->next_index++;
     if (index >= graph->node_count || node_at(graph, index) != node)
-        stop("this ggml's scheduler takes nodes in an order that repack does not know, so the run cannot be checked. "
-             "Upgrade repack, or use repack verify --runtime");
+        stop(
+            "this ggml's scheduler takes nodes in an order that repack does not know, so the run cannot be checked. "
+            "Upgrade repack, or use repack verify --runtime");
     if (!pass->window && is_computed(graph, node)) open_window(pass, index);
     return pass->window && pass->window->last == index;
 }
@@ -159,7 +165,8 @@ static void keep_inputs(Pass *pass) {
         for (int source = 0; source < GGML_SOURCES; source++) {
             const GgmlTensor *tensor = node_at(graph, i)->src[source];
             GgmlTensor *root = tensor ? root_of(original_of(graph, tensor)) : NULL;
-            if (!root || !root->data || !is_view(pass, root) || is_lasting(graph->ggml, root) || map_get(&kept, root)) continue;
+            if (!root || !root->data || !is_view(pass, root) || is_lasting(graph->ggml, root) || map_get(&kept, root))
+                continue;
             map_set(&kept, root, root);
             const Region whole = region_of(root);
             journal_add(&pass->journal, excerpt_take(graph->ggml, &whole));
@@ -175,7 +182,8 @@ static void run_checked(Pass *pass) {
     keep_inputs(pass);
     copies_begin(&pass->copies, graph);
     ggml->ggml_backend_sched_set_eval_callback(pass->scheduler, on_node, pass);
-    if (ggml->ggml_backend_sched_graph_compute_async(pass->scheduler, graph->graph) != GGML_SUCCESS) graph->has_failed = true;
+    if (ggml->ggml_backend_sched_graph_compute_async(pass->scheduler, graph->graph) != GGML_SUCCESS)
+        graph->has_failed = true;
     ggml->ggml_backend_sched_synchronize(pass->scheduler);
     if (pass->window) leave_window(pass);
     finish_origins(graph);
@@ -183,7 +191,8 @@ static void run_checked(Pass *pass) {
     for (int i = 0; i < graph->node_count; i++) {
         GgmlTensor *node = node_at(graph, i);
         const bool has_values = is_computed(graph, root_of(node)) && ggml->ggml_nbytes(node) > 0;
-        if (is_output(graph, i) && has_values && !is_lasting(ggml, node)) add_trace(pass, region_of(node), backend_of(pass, root_of(node)));
+        if (is_output(graph, i) && has_values && !is_lasting(ggml, node))
+            add_trace(pass, region_of(node), backend_of(pass, root_of(node)));
     }
     for (size_t i = 0; i < pass->trace_count; i++) pass->traces[i].checked = values_read(ggml, &pass->traces[i].region);
     journal_undo(ggml, &pass->journal);
@@ -242,6 +251,7 @@ int check_and_compute(CheckedGraph *graph, GgmlScheduler *scheduler, Callback ow
     const Ggml *ggml = graph->ggml;
     Pass pass = {.graph = graph, .scheduler = scheduler};
     pass.hides_splits = hides_splits(&pass);
+    const long earlier_faults = findings.fault_count;
     findings.checked_graphs++;
     run_checked(&pass);
     if (graph->has_failed) findings.checked_graphs--;
@@ -249,8 +259,9 @@ int check_and_compute(CheckedGraph *graph, GgmlScheduler *scheduler, Callback ow
 
     ggml->ggml_backend_sched_set_eval_callback(scheduler, own.function, own.argument);
     const int status = ggml->ggml_backend_sched_graph_compute_async(scheduler, graph->graph);
-    /* A callback may change a node's values, or end the graph early. */
-    if (!graph->has_failed && status == GGML_SUCCESS && !own.function) judge_real_run(&pass);
+    /* A faulty kernel need not give the same twice. A callback may change a node's values, or end the graph early. */
+    const bool should_be_alike = !graph->has_failed && findings.fault_count == earlier_faults && !own.function;
+    if (should_be_alike && status == GGML_SUCCESS) judge_real_run(&pass);
     free_pass(&pass);
     return status;
 }

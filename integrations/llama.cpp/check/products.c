@@ -181,7 +181,8 @@ static void try_matrix(Sample *sample, const Column *columns, int64_t count, con
     for (int64_t i = 0; i < count; i++) has_suspect = has_suspect || columns[i].index == choice->suspect_column;
 
     for (int64_t row = 0; row < rows; row++) {
-        const bool is_long = row == next_long || row == 0 || row == rows - 1 || (has_suspect && row == choice->suspect_row);
+        const bool is_long =
+            row == next_long || row == 0 || row == rows - 1 || (has_suspect && row == choice->suspect_row);
         const bool is_wide = row == next_wide;
         /* Strides vary, or a fault in every eighth row could fall between them. */
         if (row == next_long) next_long += 1 + (int64_t)(next_random(random) % (uint64_t)(2 * long_stride - 1));
@@ -214,10 +215,11 @@ static void try_matrices(Sample *sample, const Column *columns, int64_t count) {
 static void describe_wrong(Sample *sample) {
     CheckedNode *checked = sample->checked;
     Judgement *judgement = &sample->judgement;
-    judgement->error = sqrt(sample->error_energy / (double)sample->wrong / (sample->true_energy / (double)sample->tried));
+    judgement->error =
+        sqrt(sample->error_energy / (double)sample->wrong / (sample->true_energy / (double)sample->tried));
     const size_t length = strlen(judgement->detail);
-    snprintf(judgement->detail + length, DETAIL_BYTES - length, "; %" PRId64 " of %" PRId64 " sampled results are wrong",
-             sample->wrong, sample->tried);
+    snprintf(judgement->detail + length, DETAIL_BYTES - length,
+             "; %" PRId64 " of %" PRId64 " sampled results are wrong", sample->wrong, sample->tried);
     if (!checked->has_file_weights || sample->worst_matrix < 0) return;
     const size_t offset = offset_of_row(sample->weights, sample->worst_matrix, sample->worst_row);
     if (differs_from_file(sample->ggml, sample->weights, &checked->weights, offset, bytes_of_a_row(sample)))

@@ -8,10 +8,8 @@ static const struct {
     const char *without_fusion;
     const char *without_f16;
 } VARIABLES[] = {
-    {"CPU", "GGML_CPU_DISABLE_FUSION=1", NULL},
-    {"CUDA", "GGML_CUDA_DISABLE_FUSION=1", NULL},
-    {"ROCm", "GGML_CUDA_DISABLE_FUSION=1", NULL},
-    {"Vulkan", "GGML_VK_DISABLE_FUSION=1", "GGML_VK_DISABLE_F16=1"},
+    {"CPU", "GGML_CPU_DISABLE_FUSION=1", NULL},       {"CUDA", "GGML_CUDA_DISABLE_FUSION=1", NULL},
+    {"ROCm", "GGML_CUDA_DISABLE_FUSION=1", NULL},     {"Vulkan", "GGML_VK_DISABLE_FUSION=1", "GGML_VK_DISABLE_F16=1"},
     {"OpenCL", "GGML_OPENCL_DISABLE_FUSION=1", NULL},
 };
 
@@ -29,8 +27,7 @@ static const char *fixed_remedy(const Fault *fault) {
     const Cause cause = fault->judgement.cause;
     const bool is_product = fault->kind == OP_PRODUCT || fault->kind == OP_EXPERT_PRODUCT;
     if (cause == IN_FILE) return "";
-    if (fault->is_in_the_values)
-        return cause == IN_OVERFLOW && fault->writes_the_cache ? "-ctk bf16 -ctv bf16" : "";
+    if (fault->is_in_the_values) return cause == IN_OVERFLOW && fault->writes_the_cache ? "-ctk bf16 -ctv bf16" : "";
     if (variable_for(fault)) return variable_for(fault);
     if (cause == IN_FUSION) return fault->is_on_cpu ? "" : ON_THE_CPU;
     if (fault->kind == OP_ATTENTION) return "-fa off";

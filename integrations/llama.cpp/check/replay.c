@@ -10,6 +10,7 @@
 #include "windows.h"
 
 enum { REPLAYED = 0, BAD_FILE = 3, NO_DEVICE = 4 }; /* as repack's exit codes */
+enum { MOST_RUNS = 8 };                             /* a race need not go wrong at once */
 enum { MOST_TENSORS = MOST_WINDOW_NODES * (2 * GGML_SOURCES + 2), TYPE_LIMIT = 256 };
 
 typedef struct {
@@ -41,7 +42,8 @@ static const char *text_at(const Replay *replay, const char *key, size_t index) 
 static bool has_keys(Replay *replay) {
     const size_t count = replay->count = length_of(replay, SAVED_NAMES, GGUF_STRING);
     return count && count <= MOST_TENSORS && length_of(replay, SAVED_OPERATIONS, GGUF_STRING) == count &&
-           length_of(replay, SAVED_FIELDS, GGUF_I64) == count * SAVED_WORDS && length_of(replay, SAVED_PLACES, GGUF_STRING) == 2;
+           length_of(replay, SAVED_FIELDS, GGUF_I64) == count * SAVED_WORDS &&
+           length_of(replay, SAVED_PLACES, GGUF_STRING) == 2;
 }
 
 static bool open_file(Replay *replay, const char *path) {
@@ -108,7 +110,8 @@ static bool make_tensor(Replay *replay, size_t index) {
     snprintf(tensor->name, sizeof tensor->name, "%s", text_at(replay, SAVED_NAMES, index));
     for (int axis = 0; axis < GGML_AXES; axis++) tensor->nb[axis] = (size_t)saved->nb[axis];
     for (int i = 0; i < GGML_OP_WORDS; i++) tensor->op_params[i] = (int32_t)saved->op_params[i];
-    for (int i = 0; i < GGML_SOURCES; i++) tensor->src[i] = saved->sources[i] >= 0 ? replay->tensors[saved->sources[i]] : NULL;
+    for (int i = 0; i < GGML_SOURCES; i++)
+        tensor->src[i] = saved->sources[i] >= 0 ? replay->tensors[saved->sources[i]] : NULL;
     replay->tensors[index] = tensor;
     return operation_of(replay->ggml, tensor) != OP_CUSTOM && fits_its_memory(replay, tensor, index);
 }
@@ -116,8 +119,10 @@ static bool make_tensor(Replay *replay, size_t index) {
 /* NULL if the file's tensors make no graph in this ggml. */
 static GgmlGraph *make_graph(Replay *replay) {
     const Ggml *ggml = replay->ggml;
-    const size_t size = replay->count * ggml->ggml_tensor_overhead() + ggml->ggml_graph_overhead_custom(replay->count, false);
-    for (int i = 0; i < 2; i++) replay->contexts[i] = ggml->ggml_init((GgmlContextOptions){.size = size, .no_alloc = true});
+    const size_t size =
+        replay->count * ggml->ggml_tensor_overhead() + ggml->ggml_graph_overhead_custom(replay->count, false);
+    for (int i = 0; i < 2; i++)
+        replay->contexts[i] = ggml->ggml_init((GgmlContextOptions){.size = size, .no_alloc = true});
     GgmlGraph *graph = ggml->ggml_new_graph_custom(replay->contexts[0], replay->count, false);
     for (size_t i = 0; i < replay->count; i++) {
         if (!make_tensor(replay, i)) return NULL;
@@ -211,14 +216,16 @@ static int check_on(Replay *replay, GgmlGraph *nodes, GgmlDevice *device, GgmlDe
     }
     if (first == graph.node_count || graph.node_count - first > MOST_WINDOW_NODES) return BAD_FILE;
 
-    findings.graphs = 1;
-    Window *window = window_open(&graph, backend, first, graph.node_count - 1);
-    compute_nodes(&graph, backend, first, graph.node_count - 1);
-    window_judge_fusion(window);
-    window_free(window);
-    finish_origins(&graph);
+    while (findings.graphs < MOST_RUNS && !findings.kind_count && !graph.has_failed) {
+        findings.checked_graphs = ++findings.graphs;
+        Window *window = window_open(&graph, backend, first, graph.node_count - 1);
+        compute_nodes(&graph, backend, first, graph.node_count - 1);
+        window_judge_fusion(window);
+        journal_undo(ggml, &window->journal);
+        window_free(window);
+        finish_origins(&graph);
+    }
     graph_end(&graph);
-    findings.checked_graphs = !graph.has_failed;
     publish_findings();
     return REPLAYED;
 }

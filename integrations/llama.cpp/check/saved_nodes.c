@@ -108,7 +108,8 @@ static bool read_bytes(Listing *listing, const Entry *entry, void *into) {
     const Ggml *ggml = listing->graph->ggml;
     FileWeight weight;
     if (is_lasting(ggml, entry->tensor) && is_weight(listing->graph, entry->tensor))
-        listing->weights_buffer = ggml->ggml_backend_buft_name(ggml->ggml_backend_buffer_get_type(entry->tensor->buffer));
+        listing->weights_buffer =
+            ggml->ggml_backend_buft_name(ggml->ggml_backend_buffer_get_type(entry->tensor->buffer));
     if (file_weight_find(listing->graph, entry->tensor, &weight)) {
         file_weight_read(&weight, 0, entry->read_bytes, into);
         file_weight_free(&weight);
@@ -153,7 +154,8 @@ static bool add_bytes(Listing *listing, GgufContext *file, GgmlContext **context
     enum { ALIGNMENT = 64 };
     const Ggml *ggml = listing->graph->ggml;
     size_t size = 0;
-    for (size_t i = 0; i < listing->count; i++) size += listing->entries[i].read_bytes + ggml->ggml_tensor_overhead() + ALIGNMENT;
+    for (size_t i = 0; i < listing->count; i++)
+        size += listing->entries[i].read_bytes + ggml->ggml_tensor_overhead() + ALIGNMENT;
     *context = ggml->ggml_init((GgmlContextOptions){.size = size});
     for (size_t i = 0; i < listing->count; i++) {
         const Entry *entry = &listing->entries[i];

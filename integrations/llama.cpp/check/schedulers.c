@@ -9,7 +9,7 @@
 #include "passes.h"
 #include "settings.h"
 
-enum { FIRST_GRAPHS = 64 };     /* of a scheduler, which are all checked */
+enum { FIRST_GRAPHS = 64 }; /* of a scheduler, which are all checked */
 enum { TILE = 32, CLASSES = 256 };
 
 typedef struct Followed {
@@ -96,7 +96,8 @@ static size_t batch_class(const CheckedGraph *graph) {
     int64_t tokens = 0;
     for (int i = 0; i < graph->node_count; i++) {
         const GgmlTensor *node = node_at(graph, i);
-        if (tokens_of(graph->ggml, node) > tokens && is_weight(graph, node->src[0])) tokens = tokens_of(graph->ggml, node);
+        if (tokens_of(graph->ggml, node) > tokens && is_weight(graph, node->src[0]))
+            tokens = tokens_of(graph->ggml, node);
     }
     const int64_t class = tokens <= TILE ? tokens : TILE + tokens / TILE * 2 + (tokens % TILE != 0);
     return class < CLASSES ? (size_t)class : CLASSES - 1;
@@ -118,7 +119,8 @@ int scheduler_compute(const Library *library, GgmlScheduler *scheduler, GgmlGrap
     pthread_mutex_lock(&lock);
     /* A graph that the scheduler allocates by itself has copies that nothing here knows. */
     if (followed->allocated == graph) {
-        GgmlBackend *cpu = ggml->ggml_backend_sched_get_backend(scheduler, ggml->ggml_backend_sched_get_n_backends(scheduler) - 1);
+        GgmlBackend *cpu =
+            ggml->ggml_backend_sched_get_backend(scheduler, ggml->ggml_backend_sched_get_n_backends(scheduler) - 1);
         checked = graph_begin(ggml, graph, cpu, &followed->originals);
     }
     const bool is_chosen = checked.graph && chooses(followed, &checked);

@@ -121,7 +121,8 @@ static int64_t index_of_largest(const float *floats, int64_t count) {
     for (int64_t start = 0; start < count; start += STRETCH) {
         const int64_t end = start + STRETCH < count ? start + STRETCH : count;
         int32_t here = 0;
-        for (int64_t i = start; i < end; i++) here = magnitude_bits(floats + i) > here ? magnitude_bits(floats + i) : here;
+        for (int64_t i = start; i < end; i++)
+            here = magnitude_bits(floats + i) > here ? magnitude_bits(floats + i) : here;
         if (here <= largest) continue;
         largest = here;
         found = start;

@@ -46,9 +46,10 @@ static long write_checked(FILE *out) {
     const long products = by_kind[OP_PRODUCT] + by_kind[OP_EXPERT_PRODUCT];
     const long others = all - products - by_kind[OP_LOOKUP] - by_kind[OP_ATTENTION] - by_kind[OP_NOTHING];
     if (findings.is_replay)
-        fputs("replayed on ", out);
+        fprintf(out, "replayed %ld time%s on ", findings.graphs, plural(findings.graphs));
     else
-        fprintf(out, "checked %ld of %ld graph%s on ", findings.checked_graphs, findings.graphs, plural(findings.graphs));
+        fprintf(out, "checked %ld of %ld graph%s on ", findings.checked_graphs, findings.graphs,
+                plural(findings.graphs));
     write_backends(out);
     bool is_first = true;
     write_count(out, products, "product", "products", &is_first);
@@ -81,8 +82,9 @@ static void write_gaps(FILE *out) {
     write_unchecked(out, NO_REFERENCE, "without a reference");
     write_unchecked(out, SPOILT_INPUTS, "with inputs that were already NaN, infinite or out of range");
     if (findings.diverged_graphs && !findings.kind_count)
-        fprintf(out, "not checked: why the real run of %ld graph%s differs from the checked one; another order of sums "
-                     "would explain it\n",
+        fprintf(out,
+                "not checked: why the real run of %ld graph%s differs from the checked one; another order of sums "
+                "would explain it\n",
                 findings.diverged_graphs, plural(findings.diverged_graphs));
 }
 
@@ -91,8 +93,9 @@ static void write_gaps(FILE *out) {
 static void write_fault(FILE *out, const FaultKind *kind) {
     const Fault *fault = &kind->first;
     const Judgement *judgement = &fault->judgement;
-    fprintf(out, "FAILED %s: %s (%s%s%s) on %s; %s; %s: %s", CAUSE_NAMES[judgement->cause], fault->node, fault->operation,
-            *fault->weights ? " with " : "", fault->weights, fault->backend, fault->types, fault->shapes, judgement->detail);
+    fprintf(out, "FAILED %s: %s (%s%s%s) on %s; %s; %s: %s", CAUSE_NAMES[judgement->cause], fault->node,
+            fault->operation, *fault->weights ? " with " : "", fault->weights, fault->backend, fault->types,
+            fault->shapes, judgement->detail);
     if (isfinite(judgement->error)) fprintf(out, "; the error is %.3g%%", 100 * judgement->error);
     fputc('\n', out);
     if (findings.is_replay) return;
@@ -131,8 +134,9 @@ static void write_cause(FILE *out, const Fault *fault) {
                 fault->is_repacked ? ", or has rearranged the weights wrongly" : "");
         return;
     case IN_FUSION:
-        fprintf(out, "fusion: %s gives other results for %s", backend,
-                fault->is_of_whole_graph ? "the whole graph than for its parts" : "these nodes together than one by one");
+        fprintf(
+            out, "fusion: %s gives other results for %s", backend,
+            fault->is_of_whole_graph ? "the whole graph than for its parts" : "these nodes together than one by one");
         return;
     case IN_OVERFLOW:
         fprintf(out, "an overflow: this model's values are too large for %s on %s", fault->operation, backend);
@@ -161,9 +165,10 @@ void write_verdict(FILE *out) {
     } else if (findings.is_replay) {
         fputs("OK: the fault does not show here.\n", out);
     } else {
-        fputs("OK: all that was checked was computed rightly. If the output is wrong, look at the model, its chat "
-              "template and the sampling.\n",
-              out);
+        fputs(
+            "OK: all that was checked was computed rightly. If the output is wrong, look at the model, its chat "
+            "template and the sampling.\n",
+            out);
     }
 }
 
@@ -207,7 +212,8 @@ static void write_tally_object(FILE *out, const Tally *tally) {
     write_text(out, "backend", tally->backend);
     write_text(out, "operation", tally->operation);
     fprintf(out, "\"right\": %ld, \"wrong\": %ld, \"not_checked\": %ld, \"closest\": %.3g}", outcomes[RIGHT],
-            outcomes[WRONG], outcomes[ON_ITS_REFERENCE] + outcomes[NO_REFERENCE] + outcomes[SPOILT_INPUTS], tally->closest);
+            outcomes[WRONG], outcomes[ON_ITS_REFERENCE] + outcomes[NO_REFERENCE] + outcomes[SPOILT_INPUTS],
+            tally->closest);
 }
 
 void write_report(FILE *out, const char *verdict) {
