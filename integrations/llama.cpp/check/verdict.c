@@ -16,6 +16,10 @@ static const char *const CAUSE_NAMES[] = {
 
 static long judged_of(const Tally *tally) { return tally->outcomes[RIGHT] + tally->outcomes[WRONG]; }
 
+static long unchecked_of(const Tally *tally) {
+    return tally->outcomes[ON_ITS_REFERENCE] + tally->outcomes[NO_REFERENCE] + tally->outcomes[SPOILT_INPUTS];
+}
+
 static const char *plural(long count) { return count == 1 ? "" : "s"; }
 
 /* ---- What was checked ---- */
@@ -151,24 +155,48 @@ static void write_cause(FILE *out, const Fault *fault) {
     }
 }
 
+/* That the whole graph differs says the least, so it comes after the faults of nodes. */
+static const FaultKind *kind_at(size_t place) {
+    for (int is_of_whole_graph = 0;; is_of_whole_graph++) {
+        for (size_t i = 0; i < findings.kind_count; i++) {
+            if (findings.kinds[i].first.is_of_whole_graph == is_of_whole_graph && place-- == 0)
+                return &findings.kinds[i];
+        }
+    }
+}
+
+static void write_pass(FILE *out) {
+    bool has_gaps = findings.checked_graphs < findings.graphs || findings.diverged_graphs;
+    bool has_device = false;
+    for (size_t i = 0; i < findings.tally_count; i++) {
+        has_gaps = has_gaps || unchecked_of(&findings.tallies[i]);
+        has_device = has_device || strcmp(findings.tallies[i].backend, "CPU") != 0;
+    }
+    fputs(has_gaps ? "OK: all that was checked was computed rightly." : "OK: this run was computed rightly.", out);
+    fprintf(out,
+            " If its output is wrong, look at the model, its chat template, the sampling%s llama.cpp's graph for it%s.",
+            has_gaps ? "," : " and", has_gaps ? " and what was not checked" : "");
+    /* The check waits for each graph, and comes between two that a backend would have taken for the same. */
+    if (has_device)
+        fputs(" If it is wrong only without the check, the backend has a race or replays a stale graph.", out);
+    fputc('\n', out);
+}
+
 void write_verdict(FILE *out) {
     const long judged = write_checked(out);
     write_gaps(out);
-    for (size_t i = 0; i < findings.kind_count; i++) write_fault(out, &findings.kinds[i]);
+    for (size_t i = 0; i < findings.kind_count; i++) write_fault(out, kind_at(i));
     if (findings.further_faults) fprintf(out, "%ld more nodes failed in other ways\n", findings.further_faults);
     if (findings.kind_count) {
         fputs(findings.kind_count > 1 ? "FAILED: the first cause is " : "FAILED: the cause is ", out);
-        write_cause(out, &findings.kinds[0].first);
+        write_cause(out, &kind_at(0)->first);
         fputs(".\n", out);
     } else if (!judged) {
         fputs("nothing was checked\n", out);
     } else if (findings.is_replay) {
         fputs("OK: the fault does not show here.\n", out);
     } else {
-        fputs(
-            "OK: all that was checked was computed rightly. If the output is wrong, look at the model, its chat "
-            "template and the sampling.\n",
-            out);
+        write_pass(out);
     }
 }
 
@@ -212,8 +240,7 @@ static void write_tally_object(FILE *out, const Tally *tally) {
     write_text(out, "backend", tally->backend);
     write_text(out, "operation", tally->operation);
     fprintf(out, "\"right\": %ld, \"wrong\": %ld, \"not_checked\": %ld, \"closest\": %.3g}", outcomes[RIGHT],
-            outcomes[WRONG], outcomes[ON_ITS_REFERENCE] + outcomes[NO_REFERENCE] + outcomes[SPOILT_INPUTS],
-            tally->closest);
+            outcomes[WRONG], unchecked_of(tally), tally->closest);
 }
 
 void write_report(FILE *out, const char *verdict) {
@@ -223,7 +250,7 @@ void write_report(FILE *out, const char *verdict) {
             findings.graphs, findings.checked_graphs, findings.diverged_graphs, findings.groups);
     for (size_t i = 0; i < findings.kind_count; i++) {
         if (i) fputs(", ", out);
-        write_fault_object(out, &findings.kinds[i]);
+        write_fault_object(out, kind_at(i));
     }
     fputs("], \"operations\": [", out);
     for (size_t i = 0; i < findings.tally_count; i++) {
