@@ -13,19 +13,15 @@
  *   SPOILT_UPLOAD=TEXT  a tensor with that in its name arrives with other bytes
  *   ROUNDS_TO_F16=1     no fault: every result is rounded to f16 */
 #define _GNU_SOURCE
-#include <dlfcn.h>
-#include <ggml-backend.h>
-#include <ggml-cpu.h>
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
-static bool is(const char *setting, const char *value) { return getenv(setting) && strcmp(getenv(setting), value) == 0; }
+#include "stand_in.h"
 
 static bool allows(const char *setting, const char *value) { return !getenv(setting) || is(setting, value); }
 
 static long number(const char *setting, long otherwise) {
-    return getenv(setting) ? strtol(getenv(setting), NULL, 10) : otherwise;
+    const char *given = getenv(setting);
+    return given ? strtol(given, NULL, 10) : otherwise;
 }
 
 static bool goes_wrong(struct ggml_cgraph *graph, int index) {
@@ -68,16 +64,6 @@ static void add_to_positions(struct ggml_tensor *positions, int32_t step) {
     for (int64_t i = 0; i < positions->ne[0]; i++) ((int32_t *)positions->data)[i] += step;
 }
 
-static enum ggml_status compute_alone(struct ggml_tensor *node, struct ggml_cplan *plan) {
-    enum ggml_status (*compute)(struct ggml_cgraph *, struct ggml_cplan *) = dlsym(RTLD_NEXT, "ggml_graph_compute");
-    struct ggml_context *context = ggml_init((struct ggml_init_params){ggml_graph_overhead_custom(1, false), NULL, true});
-    struct ggml_cgraph *alone = ggml_new_graph_custom(context, 1, false);
-    ggml_graph_add_node(alone, node);
-    const enum ggml_status status = compute(alone, plan);
-    ggml_free(context);
-    return status;
-}
-
 static enum ggml_status compute_wrongly(struct ggml_tensor *node, struct ggml_cplan *plan) {
     struct ggml_tensor changed = *node;
     if (is("FAULT", "blind")) changed.src[3] = NULL;
@@ -100,9 +86,9 @@ enum ggml_status ggml_graph_compute(struct ggml_cgraph *cgraph, struct ggml_cpla
 }
 
 void ggml_backend_tensor_set(struct ggml_tensor *tensor, const void *data, size_t offset, size_t size) {
-    void (*set)(struct ggml_tensor *, const void *, size_t, size_t) = dlsym(RTLD_NEXT, "ggml_backend_tensor_set");
-    set(tensor, data, offset, size);
-    if (!getenv("SPOILT_UPLOAD") || !strstr(tensor->name, getenv("SPOILT_UPLOAD"))) return;
+    upload(tensor, data, offset, size);
+    const char *spoilt = getenv("SPOILT_UPLOAD");
+    if (!spoilt || !strstr(tensor->name, spoilt)) return;
     /* Every block gets the bytes of the first, so that all stay valid. */
     const size_t block = ggml_type_size(tensor->type);
     for (size_t at = block; at < size; at += block) memcpy((char *)tensor->data + offset + at, data, block);
