@@ -281,16 +281,21 @@ def device_list(found: repack.DeviceList) -> Iterator[str]:
     return _table(heads, rows, right={"#", "memory", "largest buffer"})
 
 
+def _ms(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:.4f}"
+
+
 def _own_cells(timing: repack.Timing) -> list[object]:
-    speeds = [f"{timing.seconds * 1e3:.4f}", f"{timing.gb_per_second:.1f}", f"{timing.share_of_copy:.0%}"]
-    return [timing.layout, _shape(timing.shape), timing.tokens, timing.kernel, *speeds]
+    speeds = [_ms(timing.seconds), f"{timing.gb_per_second:.1f}", f"{timing.share_of_copy:.0%}"]
+    calls = [_ms(timing.call_seconds), _ms(timing.numpy_call_seconds)]
+    return [timing.layout, _shape(timing.shape), timing.tokens, timing.kernel, *speeds, *calls]
 
 
 def _runtime_cells(timing: repack.Timing) -> list[object]:
     if timing.runtime_seconds is None:
         return ["declined", "", ""]
     ratio = timing.seconds / timing.runtime_seconds
-    return [timing.runtime_buffer_type, f"{timing.runtime_seconds * 1e3:.4f}", f"{ratio:.2f}"]
+    return [timing.runtime_buffer_type, _ms(timing.runtime_seconds), f"{ratio:.2f}"]
 
 
 def benchmark(result: repack.Benchmark) -> Iterator[str]:
@@ -299,10 +304,10 @@ def benchmark(result: repack.Benchmark) -> Iterator[str]:
         yield _device(result.runtime_device, label="runtime:")
     yield f"copy:    {result.copy_gb_per_second:.1f} GB/s, read plus written; integer dot product: {result.dot_product}"
     yield ""
-    heads = ["layout", "shape", "tokens", "kernel", "ms", "GB/s", "of copy"]
+    heads = ["layout", "shape", "tokens", "kernel", "ms", "GB/s", "of copy", "call ms", "NumPy ms"]
     rows = [_own_cells(timing) for timing in result.timings]
     if result.runtime_device:
         heads += ["runtime", "its ms", "ms / its ms"]
         rows = [row + _runtime_cells(timing) for row, timing in zip(rows, result.timings, strict=True)]
-    yield from _table(heads, rows, right={"tokens", "ms", "GB/s", "of copy", "its ms", "ms / its ms"})
+    yield from _table(heads, rows, right=set(heads) - {"layout", "shape", "kernel", "runtime"})
     yield from (_failure("", failure) for failure in result.failures)

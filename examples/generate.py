@@ -3,7 +3,7 @@
     python examples/generate.py MODEL.rpk --prompt "The capital of France is" -n 32
 
 It runs `llama` and `granitemoe` models that have a byte-level BPE vocabulary, and needs repack's `examples` extra.
-Every quantised matrix goes through the kernels; norms, RoPE and attention are NumPy.
+Every quantised matrix goes through the kernels; norms, RoPE and attention are NumPy. The speed goes to standard error.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import functools
 import json
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -221,6 +222,18 @@ def greedy(transformer: Transformer, tokens: list[int], count: int, end: int | N
         tokens = [token]
 
 
+def timed(tokens: Iterable[int], arrivals: list[float]) -> Iterator[int]:
+    """The same tokens. The time at which each came is added to `arrivals`."""
+    for token in tokens:
+        arrivals.append(time.perf_counter())
+        yield token
+
+
+def tokens_a_second(arrivals: list[float]) -> float:
+    """By the median token, since the first ones also read the prompt and compile kernels."""
+    return 1 / float(np.median(np.diff(arrivals)))
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Print a prompt and its greedy continuation.")
     parser.add_argument("model", metavar="MODEL.rpk")
@@ -237,9 +250,12 @@ def main(arguments: list[str] | None = None) -> int:
         api_of_layouts = next((tensor.api for tensor in model.tensors.values() if tensor.api), None)
         transformer = Transformer(model, on_device(options.device, api_of_layouts))
         print(options.prompt, end="", flush=True)
-        for text in vocabulary.decode(greedy(transformer, prompt, options.n, vocabulary.end)):
+        arrivals: list[float] = []
+        for text in vocabulary.decode(timed(greedy(transformer, prompt, options.n, vocabulary.end), arrivals)):
             print(text, end="", flush=True)
         print()
+        if len(arrivals) > 1:
+            print(f"{tokens_a_second(arrivals):.1f} tokens a second", file=sys.stderr)
     except repack.RepackError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code

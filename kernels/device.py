@@ -76,16 +76,25 @@ class CompiledKernel:
     local_bytes: int = 0
 
 
+SpareBuffer = Callable[[str, int], Buffer]  # gives scratch for a purpose, of at least that many bytes
+
+
 class Interop(Protocol):
-    """Works with the arrays that an API's own Python package keeps on the device."""
+    """Works with the contiguous arrays that an API's own Python package keeps on the device."""
 
-    def buffer(self, array: Any) -> Buffer:
-        """The memory of an f32 array, ordered after the work that is pending on it."""
+    def source(self, array: Any, spare: SpareBuffer, purpose: str) -> Buffer:
+        """Memory that holds the array once the work that is pending on it is done."""
 
-    def empty(self, shape: tuple[int, ...]) -> Any: ...
+    def target(self, array: Any, x: Any, spare: SpareBuffer, purpose: str) -> Buffer:
+        """Memory for the array's new values, which kernels may write while they read `x`. Call `written` next."""
 
-    def finished_later(self, array: Any) -> None:
-        """Make later users of the array wait for what is queued now."""
+    def written(self, array: Any, target: Buffer) -> None:
+        """Give the array the values of its `target`, and make its later users wait for what is queued now."""
+
+    def empty(self, shape: tuple[int, ...], like: Any) -> Any:
+        """A new f32 array, whose memory comes from where that of `like` did."""
+
+    def to_device(self, data: NDArray[Any]) -> Any: ...
 
 
 class Driver(ABC):
@@ -129,6 +138,10 @@ class Driver(ABC):
     def finish(self) -> None:
         """Wait for the queue."""
 
+    def read_into(self, buffer: Buffer, out: NDArray[Any]) -> None:
+        """Wait for the queue, and fill a contiguous array from the start of `buffer`."""
+        out[...] = self.read(buffer, out.nbytes).view(out.dtype).reshape(out.shape)
+
     def flush(self) -> None:  # noqa: B027 (a driver that submits each launch by itself has nothing to do)
         """Submit what is queued, without waiting for it."""
 
@@ -146,12 +159,21 @@ class Driver(ABC):
         """Bytes on the host that `write` sends faster than others, if there are such."""
         return None
 
+    @property
+    def arrays(self) -> Interop | None:
+        """None, unless this API has arrays that live on the device."""
+        return None
+
     def interop(self, array: Any) -> Interop | None:
         """None, unless `array` lives on this device."""
         return None
 
     def elapsed(self, enqueue: Callable[[], object]) -> float:
         """Seconds that the device takes for the launches that `enqueue` makes."""
+        return self.wall_seconds(enqueue)
+
+    def wall_seconds(self, enqueue: Callable[[], object]) -> float:
+        """Seconds from the call of `enqueue` on an idle device until the device is idle again."""
         self.finish()
         start = time.perf_counter()
         enqueue()

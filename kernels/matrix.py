@@ -12,24 +12,52 @@ from repack.formats.errors import UsageError
 from repack.formats.geometry import Dims
 from repack.formats.layouts import Layout
 from repack.formats.limits import MIB
-from repack.kernels.device import Buffer
+from repack.kernels.device import Buffer, Interop
 from repack.kernels.forks import abandon_in_forks
 from repack.kernels.indices import as_array, checked_indices, chosen_rows
 from repack.kernels.parts import load_part, split
+from repack.kernels.prepared import IDS, PreparedProduct, X, Y
 from repack.kernels.spec import Operands, Part, Product
-from repack.kernels.suite import Suite
+from repack.kernels.suite import POISON, CutLaunch, Launch, Suite
 
 MAX_POSITIONS = 4096  # in one launch for NumPy arrays; verify launches as many
 _DEQUANTIZED_BYTES = 256 * MIB  # at once
+_MOST_PREPARED = 32  # kinds of call, for each matrix
+_F32, _ID_TYPES = np.dtype(np.float32), (np.dtype(np.int32), np.dtype(np.uint32))
 
 
 def default_product(suite: Suite, offered: Sequence[Product], part: Part, positions: int, routed: bool) -> Product:
     return min(offered, key=lambda product: product.cost(suite, part, positions, routed))
 
 
-class _Counts(NamedTuple):
+class Call(NamedTuple):
+    """All that decides the launches of a tensor's product."""
+
+    product: Product
     positions: int
     picks: int  # the positions that share a row of x
+    routed: bool
+    ids_are_unchecked: bool = False
+
+
+def launches_of(suite: Suite, parts: Sequence[Part], dims: Dims, call: Call) -> list[Launch]:
+    """Record a call's launches, with stand-ins for its operands."""
+    positions, results = call.positions, call.positions * dims.rows
+    operands = Operands(
+        x=Buffer(X, 4 * (positions // call.picks) * dims.columns),
+        ids=Buffer(IDS, 4 * positions) if call.routed else None,
+        y=Buffer(Y, 4 * results),
+        positions=positions,
+        picks=call.picks,
+        y_stride=dims.rows,
+    )
+
+    def enqueue() -> None:
+        if call.ids_are_unchecked:  # no kernel writes the results of an expert that does not exist
+            suite.fill(operands.y, results, POISON)
+        call.product.enqueue(suite, parts, operands)
+
+    return suite.record(enqueue)
 
 
 class DeviceMatrix:
@@ -43,6 +71,7 @@ class DeviceMatrix:
         # Choosing takes longer than a small product.
         self._offers: dict[bool, list[Product]] = {}
         self._defaults: dict[tuple[int, bool], Product] = {}
+        self._prepared: dict[tuple[Call, bool, CutLaunch], PreparedProduct] = {}
         abandon_in_forks(self)
         regions = split(layout, self._dims, suite.driver.info.max_buffer)
         with suite.in_use():
@@ -58,61 +87,81 @@ class DeviceMatrix:
         routed = routed or self._dims.experts > 1
         return [product.name for product in offered_for(self, routed)]
 
-    def multiply(self, x: Any, experts: Any = None, *, kernel: str | None = None) -> Any:
+    def multiply(self, x: Any, experts: Any = None, *, kernel: str | None = None, out: Any = None) -> Any:
         """The product with f32 activations, as a NumPy array, or for a pyopencl array as one of those.
 
         A matrix takes x [N, K] and gives [N, M], or takes [K] and gives [M]. A bank also takes `experts` [N, U], the
         picks of each token, and x [N, K], or [N·U, K] with a row for each pick; it gives [N·U, M].
         Unless it is named, the kernel is the one that should be quickest for this shape, N and device.
+        `out` is an array like the result, which is then filled and returned.
         """
         with self._suite.in_use():
-            return self._multiply(x, experts, kernel)
+            if interop := self._suite.driver.interop(x):
+                return self._multiply_on_device(interop, x, experts, kernel, out)
+            return self._multiply_from_host(_floats(x), experts, kernel, out)
 
-    def _multiply(self, x: Any, experts: Any, kernel: str | None) -> Any:
-        interop = self._suite.driver.interop(x)
-        if not interop:
-            x = _floats(x)
-        ids = None if experts is None else self._checked_ids(experts)
-        counts = self._count(tuple(x.shape), ids)
-        routed = ids is not None
-        if kernel is not None:
-            product = self._named(kernel, routed)
-        elif interop:
-            product = _default_for_launch(self, counts.positions, routed)
-        else:
-            product = default_of(self, counts.positions, routed)
-        is_vector = len(x.shape) == 1 and ids is None
-        shape = (self._dims.rows,) if is_vector else (counts.positions, self._dims.rows)
-        flat_ids = None if ids is None else ids.reshape(-1).astype(np.uint32)
-        if not interop:
-            rows_of_x = x.reshape(-1, self._dims.columns)
-            return self._multiply_from_host(product, rows_of_x, flat_ids, counts.picks).reshape(shape)
-        y = interop.empty(shape)
-        if counts.positions:
-            self._enqueue(product, interop.buffer(x), flat_ids, interop.buffer(y), counts.positions, counts.picks)
-            interop.finished_later(y)
-            self._queued = True
-        return y
+    def _multiply_on_device(self, interop: Interop, x: Any, experts: Any, kernel: str | None, out: Any) -> Any:
+        suite, routed = self._suite, experts is not None
+        if x.dtype != _F32 or not x.flags.c_contiguous:
+            raise UsageError(f"a device array must be contiguous float32, and this is {x.dtype} or strided")
+        ids_stay = routed and self._can_stay_on_device(experts)
+        ids = self._checked_ids(experts) if routed and not ids_stay else experts
+        positions, picks, shape = self._count(x.shape, ids)
+        product = _default_for_launch(self, positions, routed) if kernel is None else self._named(kernel, routed)
+        if out is None:
+            out = interop.empty(shape, like=x)
+        elif not suite.driver.interop(out) or not _can_hold(out, shape):
+            raise _wrong_out(out, "a pyopencl", shape)
+        if not positions:
+            return out
+        prepared = self._prepare(Call(product, positions, picks, routed, ids_are_unchecked=ids_stay))
+        ids_buffer = None
+        if routed:
+            ids_buffer = interop.source(ids, suite.scratch, "ids") if ids_stay else suite.put("ids", ids)
+        y = interop.target(out, x, suite.scratch, "y")
+        self._queued = True
+        prepared.enqueue(interop.source(x, suite.scratch, "x"), ids_buffer, y)
+        interop.written(out, y)
+        return out
+
+    def _multiply_from_host(self, x: Array, experts: Any, kernel: str | None, out: Any) -> Any:
+        ids, routed = None if experts is None else self._checked_ids(experts), experts is not None
+        positions, picks, shape = self._count(x.shape, ids)
+        product = default_of(self, positions, routed) if kernel is None else self._named(kernel, routed)
+        if out is None:
+            out = np.empty(shape, np.float32)
+        elif not isinstance(out, np.ndarray) or not _can_hold(out, shape) or not out.flags.writeable:
+            raise _wrong_out(out, "a writable NumPy", shape)
+        elif np.may_share_memory(x, out):
+            x = x.copy()
+        rows_of_x, rows_of_y = x.reshape(-1, self._dims.columns), out.reshape(-1, self._dims.rows)
+        self._in_launches(product, rows_of_x, None if ids is None else ids.reshape(-1), picks, rows_of_y)
+        return out
+
+    def _can_stay_on_device(self, experts: Any) -> bool:
+        """Tell whether the kernels can read these ids where they are."""
+        return bool(self._suite.driver.interop(experts)) and experts.dtype in _ID_TYPES and experts.flags.c_contiguous
 
     def _checked_ids(self, experts: Any) -> Array:
         if self._suite.driver.interop(experts):
             experts = experts.get()
-        return checked_indices(experts, self._dims.experts, "expert ids")
+        return checked_indices(experts, self._dims.experts, "expert ids").astype(np.uint32, order="C")
 
-    def _count(self, shape: tuple[int, ...], ids: Array | None) -> _Counts:
-        columns = self._dims.columns
+    def _count(self, shape: tuple[int, ...], ids: Any) -> tuple[int, int, tuple[int, ...]]:
+        """Return the positions of a call, how many of them share a row of x, and the shape of its result."""
+        experts, rows, columns = self._dims
         if len(shape) not in (1, 2) or shape[-1] != columns:
             raise UsageError(f"x must have the shape [N, {columns}] or [{columns}], not {list(shape)}")
-        rows = shape[0] if len(shape) == 2 else 1
+        x_rows = shape[0] if len(shape) == 2 else 1
         if ids is None:
-            if self._dims.experts > 1:
-                raise UsageError(f"this is a bank of {self._dims.experts} experts; pass the expert ids too")
-            return _Counts(positions=rows, picks=1)
-        if ids.ndim != 2 or not ids.shape[1] or rows not in (len(ids), ids.size):
+            if experts > 1:
+                raise UsageError(f"this is a bank of {experts} experts; pass the expert ids too")
+            return x_rows, 1, (*shape[:-1], rows)
+        if ids.ndim != 2 or not ids.shape[1] or x_rows not in (ids.shape[0], ids.size):
             raise UsageError(
-                f"expert ids must have the shape [N, U], and x N or N·U rows; they have {list(ids.shape)} and {rows}"
+                f"expert ids must have the shape [N, U], and x N or N·U rows; they have {list(ids.shape)} and {x_rows}"
             )
-        return _Counts(positions=ids.size, picks=1 if rows == ids.size else ids.shape[1])
+        return ids.size, 1 if x_rows == ids.size else ids.shape[1], (ids.size, rows)
 
     def _named(self, kernel: str, routed: bool) -> Product:
         offered = offered_for(self, routed)
@@ -122,30 +171,35 @@ class DeviceMatrix:
         names = ", ".join(product.name for product in offered)
         raise UsageError(f"there is no kernel {kernel!r} for this product; use one of {names}")
 
-    def _enqueue(self, product: Product, x: Buffer, ids: Array | None, y: Buffer, positions: int, picks: int) -> None:
-        ids_buffer = None if ids is None else self._suite.put("ids", ids)
-        operands = Operands(x=x, ids=ids_buffer, y=y, positions=positions, picks=picks, y_stride=self._dims.rows)
-        product.enqueue(self._suite, self._parts, operands)
+    def _prepare(self, call: Call) -> PreparedProduct:
+        suite = self._suite
+        key = (call, suite.poisons_results, suite.cut_launch)  # the verifier changes both
+        prepared = self._prepared.get(key)
+        if prepared is None:
+            if len(self._prepared) == _MOST_PREPARED:
+                del self._prepared[next(iter(self._prepared))]
+            prepared = self._prepared[key] = PreparedProduct(suite, launches_of(suite, self._parts, self._dims, call))
+        return prepared
 
     def _most_from_host(self) -> int:
         """The positions of a NumPy array that one launch takes."""
         position_bytes = 4 * max(self._dims.rows, self._dims.columns)
         return min(MAX_POSITIONS, self._suite.driver.info.max_buffer // position_bytes)
 
-    def _multiply_from_host(self, product: Product, x: Array, ids: Array | None, picks: int) -> Array:
-        suite, rows, most_positions = self._suite, self._dims.rows, self._most_from_host()
+    def _in_launches(self, product: Product, x: Array, ids: Array | None, picks: int, y: Array) -> None:
+        """Multiply as many tokens at a time as a launch takes."""
+        suite, most_positions = self._suite, self._most_from_host()
         if picks > most_positions:
             x, picks = np.repeat(x, picks, axis=0), 1
         tokens_at_once = max(1, most_positions // picks)
-        y = np.empty((len(x) * picks, rows), np.float32)
         for first in range(0, len(x), tokens_at_once):
             some_x = x[first : first + tokens_at_once]
             positions = len(some_x) * picks
             these = slice(first * picks, first * picks + positions)
-            out = suite.results("y", positions * rows)
-            self._enqueue(product, suite.put("x", some_x), None if ids is None else ids[these], out, positions, picks)
-            y[these] = suite.read_floats(out, positions, rows)
-        return y
+            prepared = self._prepare(Call(product, positions, picks, routed=ids is not None))
+            results = suite.results("y", positions * self._dims.rows)
+            prepared.enqueue(suite.put("x", some_x), None if ids is None else suite.put("ids", ids[these]), results)
+            suite.driver.read_into(results, y[these])
 
     def dequantize(self, rows: Any = None, expert: int | None = None) -> Array:
         """As `Tensor.dequantize`, but by a kernel: the weights as the products see them."""
@@ -201,6 +255,17 @@ def _default_for_launch(matrix: DeviceMatrix, positions: int, routed: bool) -> P
         offered = offered_for(matrix, routed)
         known[positions, routed] = default_product(suite, offered, parts[0], max(1, positions), routed)
     return known[positions, routed]
+
+
+def _can_hold(out: Any, shape: tuple[int, ...]) -> bool:
+    return bool(out.shape == shape and out.dtype == _F32 and out.flags.c_contiguous)
+
+
+def _wrong_out(out: Any, kind: str, shape: tuple[int, ...]) -> UsageError:
+    given = f"{type(out).__module__}.{type(out).__name__}"
+    if hasattr(out, "dtype") and hasattr(out, "shape"):
+        given += f" of {out.dtype} {list(out.shape)}"
+    return UsageError(f"out must be {kind} array of contiguous float32 {list(shape)} for this x; it is a {given}")
 
 
 def _floats(x: Any) -> Array:

@@ -2,8 +2,24 @@
 
 from __future__ import annotations
 
+from enum import Enum, auto
+from typing import NamedTuple
+
 from repack.kernels.device import Buffer, Driver
 from repack.kernels.spec import ceil_div
+
+
+class Role(Enum):
+    OPERAND = auto()  # the caller's
+    SCRATCH = auto()  # with any content
+    COUNTERS = auto()  # zeros, which each launch leaves so
+
+
+class StandIn(NamedTuple):
+    """The handle of a buffer in a recorded launch, which gets real memory only when it runs."""
+
+    name: str
+    role: Role
 
 
 class Scratch:
@@ -20,3 +36,10 @@ class Scratch:
             self._by_purpose.pop(purpose, None)  # first, to free its memory
             self._by_purpose[purpose] = self._allocate(ceil_div(nbytes, 16) * 16)
         return self._by_purpose[purpose]
+
+
+class StandInScratch(Scratch):
+    """Allocates nothing."""
+
+    def __call__(self, purpose: str, nbytes: int) -> Buffer:
+        return Buffer(StandIn(purpose, Role.SCRATCH), ceil_div(nbytes, 16) * 16)

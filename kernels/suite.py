@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from repack.formats.layouts import Layout
 from repack.kernels import launch_limits
 from repack.kernels.device import Buffer, CompiledKernel, Driver, Program, driver_remedy
 from repack.kernels.forks import OwningProcess, abandon_in_forks
-from repack.kernels.scratch import Scratch
+from repack.kernels.scratch import Role, Scratch, StandIn, StandInScratch
 from repack.kernels.spec import BLOCK, Argument, Kernel, LaunchGrid, Part, Product, Routing, Utilities, ceil_div
 from repack.kernels.steps import Step, Watch
 
@@ -27,6 +28,19 @@ _SINGLE_VALUES = (int, Buffer, np.integer)
 
 
 CutLaunch = Callable[[Kernel, LaunchGrid], Iterable[launch_limits.Slice]]
+
+
+class Launch(NamedTuple):
+    """A kernel that is compiled and fits the device, with its grid and its arguments."""
+
+    kernel: Kernel
+    layout: Layout | None
+    small_buffers: bool
+    compiled: CompiledKernel
+    grid: LaunchGrid
+    items: int
+    slices: list[launch_limits.Slice]
+    values: list[Buffer | int]
 
 
 class Suite(ABC):
@@ -50,13 +64,12 @@ class Suite(ABC):
         self._watch = watch
         self._compiled: dict[tuple[str, bool], CompiledKernel] = {}
         self._counters: dict[str, Buffer] = {}
+        self._recorded: list[Launch] | None = None
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> AbstractContextManager[object]:
         """Around each call of the library. Threads take turns, since they share the kernels and the scratch buffers."""
         self.owner.require()
-        with self._turn:
-            yield
+        return self._turn
 
     @property
     @abstractmethod
@@ -133,17 +146,38 @@ class Suite(ABC):
         # NVIDIA's driver allows 256 items whatever registers a kernel has, and launches as many as those permit.
         allowed = self.driver.info.max_work_items if kernel.most_registers else self._allowed_items(compiled)
         launch_limits.require_items(self.driver.info, compiled.label, items, allowed)
+        slices = list(self.cut_launch(kernel, grid))
+        launch = Launch(kernel, layout, small_buffers, compiled, grid, items, slices, values)
+        if self._recorded is None:
+            self.submit(launch, values)
+        else:
+            self._recorded.append(launch)
+
+    def submit(self, launch: Launch, values: list[Buffer | int]) -> None:
+        """Queue a launch with these arguments: its own, or those with real buffers for its stand-ins."""
+        compiled = launch.compiled
         is_new = compiled.label not in self.labels_run
-        if is_new or layout:  # later on, a short kernel before a product counts as a part of that
+        if self._watch and (is_new or launch.layout):  # later on, a short kernel counts as a part of its product
             self.announce("running", compiled.label)
-        for first_group, groups in self.cut_launch(kernel, grid):
+        for first_group, groups in launch.slices:
             if first_group != (0, 0):
                 self.driver.flush()  # a watchdog may time all that is submitted together
-            self.driver.launch(compiled, groups, items, values, first_group)
+            self.driver.launch(compiled, groups, launch.items, values, first_group)
         if is_new:
             self.labels_run[compiled.label] = None
             if self._watch:
                 self.driver.finish()  # some drivers compile only now
+
+    def record(self, enqueue: Callable[[], object]) -> list[Launch]:
+        """Return the launches that `enqueue` makes, and run none. Their scratch and counters are stand-ins."""
+        launches: list[Launch] = []
+        scratch = self.scratch
+        self._recorded, self.scratch = launches, StandInScratch(self.driver)
+        try:
+            enqueue()
+        finally:
+            self._recorded, self.scratch = None, scratch
+        return launches
 
     def run_flat(self, kernel: Kernel, layout: Layout | None, items: int, /, **arguments: Argument) -> int:
         """Launch at least that many work-items, and return the number of groups."""
@@ -153,11 +187,13 @@ class Suite(ABC):
         self.run(kernel, layout, grid, **arguments)
         return grid.width * grid.height
 
-    def counters(self, purpose: str, count: int) -> Buffer:
+    def counters(self, purpose: str, nbytes: int) -> Buffer:
         """Words that start as zeros. A kernel that counts in them leaves them so."""
+        if self._recorded is not None:
+            return Buffer(StandIn(purpose, Role.COUNTERS), nbytes)
         if purpose not in self._counters:
-            buffer = self.driver.allocate(4 * count)
-            self.fill(buffer, count, 0)  # a write might wait for all that is queued
+            buffer = self.driver.allocate(nbytes)
+            self.fill(buffer, nbytes // 4, 0)  # a write might wait for all that is queued
             self._counters[purpose] = buffer
         return self._counters[purpose]
 

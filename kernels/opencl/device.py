@@ -19,12 +19,14 @@ from repack.formats.arrays import Array
 from repack.formats.errors import DriverError, UsageError
 from repack.kernels.device import Buffer, CompiledKernel, DeviceInfo, Driver, Interop, OutOfMemoryError, Program
 from repack.kernels.opencl import launches
+from repack.kernels.opencl.arrays import Arrays
 from repack.kernels.opencl.info import describe
 from repack.kernels.opencl.pinned import PinnedMemory
 
 _PAGE = 4096
 _BUSY_SECONDS = 0.02
 _PINNED_FROM = 1 << 19  # below this, the driver's own staging is as quick
+_PINNED_READS_FROM = 1 << 16
 _QUEUED_BELOW = 1 << 19  # bytes
 _MOST_QUEUED_WRITES = 64
 _FATAL_IF_EMPTY = (
@@ -65,31 +67,9 @@ def find() -> list[tuple[DeviceInfo, Callable[[], Driver]]]:
     return found
 
 
-class _Arrays:
-    def __init__(self, queue: Any, module: Any) -> None:
-        self._queue, self._module = queue, module
-
-    def buffer(self, array: Any) -> Buffer:
-        if array.dtype != np.float32 or not array.flags.c_contiguous:
-            raise UsageError(f"a device array must be contiguous float32, and this is {array.dtype} or strided")
-        if array.events:
-            cl.enqueue_barrier(self._queue, wait_for=array.events)
-        if not array.offset:
-            return Buffer(array.base_data, array.nbytes)
-        copy = cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, array.nbytes)  # a slice may not be aligned
-        cl.enqueue_copy(self._queue, copy, array.base_data, byte_count=array.nbytes, src_offset=array.offset)
-        return Buffer(copy, array.nbytes)
-
-    def empty(self, shape: tuple[int, ...]) -> Any:
-        return self._module.empty(self._queue, shape, np.float32)
-
-    def finished_later(self, array: Any) -> None:
-        array.add_event(cl.enqueue_marker(self._queue))
-
-
 class _Kernel:
     def __init__(self, kernel: Any) -> None:
-        self.kernel = kernel
+        self.kernel, self.pointer = kernel, kernel.int_ptr
         self._knows_types = False
 
     def set_arguments(self, args: Sequence[Buffer | int]) -> None:
@@ -106,6 +86,7 @@ class OpenCLDriver(Driver):
         if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
             raise UsageError("the queue runs out of order, and the kernels depend on each other; pass an in-order one")
         self.queue, self.context = queue, queue.context
+        self._queue_pointer = queue.int_ptr
         self.info = _describe(queue.device)
         self.uploads_in_place = self.info.shares_host_memory
         self._pinned = PinnedMemory(queue)
@@ -161,7 +142,7 @@ class OpenCLDriver(Driver):
         return super().upload(data)
 
     def write(self, buffer: Buffer, data: Array, offset: int = 0) -> None:
-        with self._failing_as(f"writing {data.nbytes:,} bytes", self._last):
+        try:  # here, in `launch` and in `_read`, a context manager would add a tenth to the call
             if self._queues_small_writes and data.nbytes < _QUEUED_BELOW:
                 event = cl.enqueue_copy(self.queue, buffer.handle, data.copy(), dst_offset=offset, is_blocking=False)
                 self._queued_writes.append(event)
@@ -169,6 +150,8 @@ class OpenCLDriver(Driver):
                 cl.enqueue_copy(self.queue, buffer.handle, data, dst_offset=offset)
             else:
                 self._pinned.write(buffer.handle, data.reshape(-1).view(np.uint8), offset)
+        except cl.Error as error:
+            raise self._failure(error, f"writing {data.nbytes:,} bytes", self._last) from None
 
     def host_memory(self, nbytes: int) -> Array | None:
         with contextlib.suppress(cl.Error):  # ordinary memory will do
@@ -191,10 +174,9 @@ class OpenCLDriver(Driver):
         first_group: tuple[int, int] = (0, 0),
     ) -> None:
         self._last = kernel.label
-        size, offset = (groups[0] * items, groups[1]), (first_group[0] * items, first_group[1])
-        try:  # a context manager would add a tenth to the launch
+        try:
             kernel.handle.set_arguments(args)
-            launches.launch(self.queue, kernel.handle.kernel, offset, size, (items, 1))
+            launches.launch(self._queue_pointer, kernel.handle.pointer, groups, items, first_group)
         except cl.Error as error:
             raise self._failure(error, f"launching {kernel.label}", kernel.label) from None
 
@@ -204,13 +186,28 @@ class OpenCLDriver(Driver):
 
     def read(self, buffer: Buffer, nbytes: int, offset: int = 0) -> Array:
         out = np.empty(nbytes, np.uint8)
-        with self._failing_as(f"running {self._last}", self._last):
-            cl.enqueue_copy(self.queue, out, buffer.handle, src_offset=offset)
+        self._read(buffer, out, offset)
         return out
+
+    def read_into(self, buffer: Buffer, out: Array) -> None:
+        self._read(buffer, out, offset=0)
+
+    def _read(self, buffer: Buffer, out: Array, offset: int) -> None:
+        try:
+            if self.info.shares_host_memory or out.nbytes < _PINNED_READS_FROM:
+                cl.enqueue_copy(self.queue, out, buffer.handle, src_offset=offset)
+            else:
+                self._pinned.read(buffer.handle, out.reshape(-1).view(np.uint8), offset)
+        except cl.Error as error:
+            raise self._failure(error, f"running {self._last}", self._last) from None
 
     def finish(self) -> None:
         with self._failing_as(f"running {self._last}", self._last):
             self.queue.finish()
+
+    @functools.cached_property
+    def arrays(self) -> Interop:
+        return Arrays(self.queue)
 
     def interop(self, array: Any) -> Interop | None:
         arrays = sys.modules.get("pyopencl.array")  # slow to import, and a caller who has such an array has done it
@@ -218,13 +215,13 @@ class OpenCLDriver(Driver):
             return None
         if array.context != self.context:
             raise UsageError("the array belongs to another OpenCL context; open the device with that context's queue")
-        return _Arrays(self.queue, arrays)
+        return self.arrays
 
     def elapsed(self, enqueue: Callable[[], object]) -> float:
         """A GPU runs a small kernel faster than Python, or even the driver, can launch it. So the launches wait behind
         a gate until all are queued, and then behind some busywork while the driver passes them on."""
         if self.info.type != "gpu":
-            return super().elapsed(enqueue)
+            return self.wall_seconds(enqueue)
         ballast, fills = self._busywork
         self.finish()
         gate = cl.UserEvent(self.context)
@@ -248,7 +245,7 @@ class OpenCLDriver(Driver):
         """A buffer, and how often to fill it."""
         ballast = self.allocate(min(self.info.max_buffer // 16 * 4, 1 << 30))
         self._fill(ballast).wait()
-        seconds = Driver.elapsed(self, lambda: self._fill(ballast))
+        seconds = self.wall_seconds(lambda: self._fill(ballast))
         return ballast, 1 + int(_BUSY_SECONDS / seconds)
 
     def close(self) -> None:

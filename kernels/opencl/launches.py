@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from typing import Any
 
@@ -17,8 +18,16 @@ _enqueue.argtypes = [_POINTER, _POINTER, _COUNT, _Pair, _Pair, _Pair, _COUNT, _P
 _enqueue.restype = ctypes.c_int32
 
 
-def launch(queue: Any, kernel: Any, offset: tuple[int, int], size: tuple[int, int], group: tuple[int, int]) -> None:
-    status = _enqueue(queue.int_ptr, kernel.int_ptr, 2, _Pair(*offset), _Pair(*size), _Pair(*group), 0, None, None)
+@functools.lru_cache(maxsize=1024)
+def _range(groups: tuple[int, int], items: int, first_group: tuple[int, int]) -> tuple[Any, Any, Any]:
+    """OpenCL's global offset, global size and local size."""
+    return _Pair(first_group[0] * items, first_group[1]), _Pair(groups[0] * items, groups[1]), _Pair(items, 1)
+
+
+def launch(queue: int, kernel: int, groups: tuple[int, int], items: int, first_group: tuple[int, int]) -> None:
+    """`queue` and `kernel` are the driver's pointers."""
+    offset, size, group = _range(groups, items, first_group)
+    status = _enqueue(queue, kernel, 2, offset, size, group, 0, None, None)
     if status:
         kind = cl.MemoryError if status == cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE else cl.Error
         raise kind(f"clEnqueueNDRangeKernel failed: {cl.status_code.to_string(status, '%d')}")

@@ -1,7 +1,8 @@
-"""Uploads to a discrete GPU through pinned memory, which its copy engine reads several times faster."""
+"""Transfers to and from a discrete GPU through pinned memory, which its copy engine reaches several times faster."""
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
 from collections import deque
@@ -18,14 +19,15 @@ from repack.formats.arrays import Array
 _SLOT_BYTES = 8 << 20
 _SLOTS = 12
 _FILLED_AT_ONCE = 10  # the device drains the other slots meanwhile
+_READ_AHEAD = 3  # slots; threads empty the others meanwhile
 _SHARE_BYTES = 2 << 20  # the least that is worth another thread
 
 
 @dataclass
 class _Slot:
     memory: Array
-    filled: Future[None] | None = None
-    drained: Any = None  # the event of its last copy to the device
+    on_host: Future[None] | None = None  # a thread's copy into it or out of it
+    on_device: Any = None  # the event of the device's
 
 
 class PinnedMemory:
@@ -48,23 +50,27 @@ class PinnedMemory:
             self._slots.extend(map(_Slot, np.split(self.allocate(_SLOTS * _SLOT_BYTES), _SLOTS)))
         slot = self._slots[0]
         self._slots.rotate(-1)
-        if slot.filled:  # only a failed write leaves it unfinished
-            slot.filled.exception()
-        if slot.drained:
-            slot.drained.wait()
-        slot.filled = slot.drained = None
+        if slot.on_host:
+            slot.on_host.exception()
+        if slot.on_device:
+            slot.on_device.wait()
+        slot.on_host = slot.on_device = None
         return slot
+
+    def _step(self, nbytes: int) -> int:
+        """The bytes for each slot, so that a transfer keeps the threads busy."""
+        return min(_SLOT_BYTES, _SHARE_BYTES * (1 + nbytes // (_SHARE_BYTES * self._threads)))
 
     def _staged(self, data: Array) -> Iterator[tuple[_Slot, int]]:
         """Slots that hold the data, in order, each with the number of its bytes. Threads fill them ahead."""
-        step = min(_SLOT_BYTES, _SHARE_BYTES * (1 + len(data) // (_SHARE_BYTES * self._threads)))
+        step = self._step(len(data))
         filling: deque[tuple[_Slot, int]] = deque()
         for start in range(0, len(data), step):
             slot, chunk = self._next_slot(), data[start : start + step]
             if len(data) <= step:
                 slot.memory[: len(chunk)] = chunk
             else:
-                slot.filled = self._pool.submit(np.copyto, slot.memory[: len(chunk)], chunk)
+                slot.on_host = self._pool.submit(np.copyto, slot.memory[: len(chunk)], chunk)
             filling.append((slot, len(chunk)))
             if len(filling) == _FILLED_AT_ONCE:
                 yield filling.popleft()
@@ -77,12 +83,45 @@ class PinnedMemory:
             cl.enqueue_copy(self._queue, buffer, data, dst_offset=offset)
             return
         for slot, nbytes in self._staged(data):
-            if slot.filled:
-                slot.filled.result()
+            if slot.on_host:
+                slot.on_host.result()
             staged = slot.memory[:nbytes]
-            slot.drained = cl.enqueue_copy(self._queue, buffer, staged, dst_offset=offset, is_blocking=False)
+            slot.on_device = cl.enqueue_copy(self._queue, buffer, staged, dst_offset=offset, is_blocking=False)
             self._queue.flush()
             offset += nbytes
+
+    @functools.cached_property
+    def _for_small_reads(self) -> Array:
+        """Always the same memory, which the processor's caches and the system's page tables then know."""
+        return self.allocate(_SHARE_BYTES)
+
+    def _arriving(self, buffer: Any, out: Array, offset: int) -> Iterator[tuple[_Slot, Array]]:
+        """Slots that are getting the buffer's bytes, in order, each with its part of `out`."""
+        step = self._step(len(out))
+        arriving: deque[tuple[_Slot, Array]] = deque()
+        for start in range(0, len(out), step):
+            slot, chunk = self._next_slot(), out[start : start + step]
+            staged = slot.memory[: len(chunk)]
+            slot.on_device = cl.enqueue_copy(self._queue, staged, buffer, src_offset=offset + start, is_blocking=False)
+            arriving.append((slot, chunk))
+            if len(arriving) == _READ_AHEAD:
+                yield arriving.popleft()
+        yield from arriving
+
+    def read(self, buffer: Any, out: Array, offset: int) -> None:
+        """`out` is ordinary memory, since a forked process would not inherit pinned memory."""
+        if len(out) <= _SHARE_BYTES:
+            staged = self._for_small_reads[: len(out)]
+            cl.enqueue_copy(self._queue, staged, buffer, src_offset=offset)
+            out[:] = staged
+            return
+        copies = []
+        for slot, chunk in self._arriving(buffer, out, offset):
+            slot.on_device.wait()
+            slot.on_host = self._pool.submit(np.copyto, chunk, slot.memory[: len(chunk)])
+            copies.append(slot.on_host)
+        for copy in copies:
+            copy.result()
 
     def close(self) -> None:
         self._pool.shutdown()

@@ -139,7 +139,7 @@ class Bf16Tiles(Product):
                 **routing_arguments(routing),
                 x=operands.x if self.rounds_x else self._tiled_x(suite, part, operands, tiles, routing),
                 partial_sums=suite.results("partial sums", partial_sums) if splits > 1 else None,
-                arrivals=suite.counters(self.label(part.layout), _MOST_SPLIT_TILES),
+                arrivals=suite.counters(self.label(part.layout), 4 * _MOST_SPLIT_TILES),
                 N=operands.positions,
                 picks=operands.picks,
                 log2_splits=splits.bit_length() - 1,

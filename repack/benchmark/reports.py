@@ -1,4 +1,4 @@
-"""What `bench` returns. These are also the fields of its JSON."""
+"""What `bench` and `time_kernel` return. These are also the fields of the JSON of `bench`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ class Timing:
     share_of_copy: float
     runtime_seconds: float | None = None  # for the same product in a runtime, if one was given and takes it
     runtime_buffer_type: str | None = None
+    call_seconds: float | None = None  # for `multiply` on device arrays with `out`, if the device takes such arrays
+    numpy_call_seconds: float | None = None  # for `multiply` on NumPy arrays, with the transfers
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,14 @@ class Benchmark:
     runtime_device: DeviceInfo | None = None
     id: str | None = None  # of the container whose layouts were timed
     repack_version: str = VERSION
+
+
+@dataclass(frozen=True)
+class KernelTiming:
+    tokens: int
+    seconds: float  # for a call of the caller's function
+    gb_per_second: float  # of the GGUF blocks that it needs, each counted once
+    copy_gb_per_second: float  # bytes read plus bytes written
+    repack_kernel: str
+    repack_seconds: float  # for `multiply` with `out`, on the same arguments
+    difference: float  # between the two results, as a share of the norm of repack's

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,14 @@ from repack.benchmark.reports import Benchmark, Timing
 from repack.execution.workplace import Workplace
 from repack.formats import packing
 from repack.formats.arrays import Array
-from repack.formats.geometry import Dims, Region
+from repack.formats.geometry import Dims
 from repack.formats.layouts import Layout
 from repack.formats.layouts.for_raw import KERNEL_LAYOUTS
 from repack.formats.limits import MIB
-from repack.kernels.device import Buffer, DeviceInfo, is_discrete_gpu
-from repack.kernels.matrix import default_product
-from repack.kernels.parts import load_part, split
-from repack.kernels.spec import Operands, Part, Product, ceil_div
+from repack.kernels.device import Buffer, DeviceInfo, Interop, is_discrete_gpu
+from repack.kernels.matrix import DeviceMatrix, default_product, parts_of
+from repack.kernels.parts import split
+from repack.kernels.spec import Operands, Product, ceil_div
 from repack.kernels.suite import Suite
 from repack.model import Tensor
 from repack.verification.on_device.kernels import kernel_proofs
@@ -36,21 +36,35 @@ _LARGEST_PLANE = 1024 * MIB
 _FAMILIES_FOR_BANKS = ("moe", "trans4")  # whose standard shape is a bank
 
 
-def seconds_each(suite: Suite, enqueue: Callable[[int], object]) -> float:
-    """The median over some rounds. `enqueue` gets a number that counts up, with which to rotate its inputs."""
-    enqueue(0)
-    suite.wake()
-    once = suite.driver.elapsed(lambda: enqueue(1))
-    repeats = method.repeats_in_a_round(once)
+Elapsed = Callable[[Callable[[], object]], float]  # the seconds that some work takes
+
+
+def _median_seconds(elapsed: Elapsed, enqueue: Callable[[int], object]) -> float:
+    repeats = method.repeats_in_a_round(elapsed(lambda: enqueue(1)))
 
     def one_round(first: int) -> float:
         def enqueue_all() -> None:
             for turn in range(first, first + repeats):
                 enqueue(turn)
 
-        return suite.driver.elapsed(enqueue_all) / repeats
+        return elapsed(enqueue_all) / repeats
 
     return statistics.median(one_round(2 + index * repeats) for index in range(method.ROUNDS))
+
+
+def seconds_each(suite: Suite, enqueue: Callable[[int], object]) -> float:
+    """Time launches without their host. `enqueue` gets a number that counts up, with which to rotate its inputs."""
+    enqueue(0)
+    suite.wake()
+    return _median_seconds(suite.driver.elapsed, enqueue)
+
+
+def call_seconds(suite: Suite, call: Callable[[int], object], first_calls: int = 1) -> float:
+    """Time calls as a program meets them: by the host's clock, until the device has finished the last of a round."""
+    for turn in range(first_calls):
+        call(turn)
+    suite.wake()
+    return _median_seconds(suite.driver.wall_seconds, call)
 
 
 def copy_bandwidth(suite: Suite) -> float:
@@ -85,15 +99,15 @@ class Workload:
         self.planes = packing.pack(layout, dims, self.blocks)
         self.nbytes = sum(layout.plane_bytes(plane, dims) for plane in layout.kernel_planes)
         copies = method.copies_to_rotate(suite.driver.info, self.nbytes)
-        self.parts = [self._load() for _ in range(copies)]
+        self.matrices = [self._load() for _ in range(copies)]
+        self.parts = [part for (part,) in map(parts_of, self.matrices)]
         self.products = suite.products(self.parts[0], self.routed)
 
-    def _load(self) -> Part:
+    def _load(self) -> DeviceMatrix:
         planes = self.planes
         if self.suite.driver.uploads_in_place:
             planes = {name: data.copy() for name, data in planes.items()}
-        everything = Region(range(self.dims.experts), range(self.dims.rows))
-        return load_part(self.suite, self.layout, self.dims, planes, everything)
+        return DeviceMatrix(self.suite, self.layout, self.dims, planes)
 
     def check(self) -> Failure | None:
         """Prove these weights and their shape, as `verify` does."""
@@ -128,6 +142,22 @@ class Workload:
         share_of_experts = len(np.unique(ids)) / self.dims.experts
         return Measured(chosen.name, seconds_each(suite, enqueue), self.nbytes * share_of_experts)
 
+    def time_calls(self, tokens: int, arrays: Interop | None = None, with_out: bool = False) -> float:
+        """Time `multiply`, on NumPy's arrays or on those."""
+        place = arrays.to_device if arrays else np.ascontiguousarray
+        x = place(self.rng.standard_normal((tokens, self.dims.columns), np.float32))
+        routes: list[Any] = [None]
+        if self.routed:
+            all_picks = method.routes_to_rotate(self.picks(tokens), self.dims.experts)
+            routes = [place(picks.astype(np.int32)) for picks in all_picks]
+        out = self.matrices[0].multiply(x, routes[0]) if with_out else None
+
+        def call(turn: int) -> None:
+            lap, copy = divmod(turn, len(self.matrices))
+            self.matrices[copy].multiply(x, routes[lap % len(routes)], out=out)
+
+        return call_seconds(self.suite, call, first_calls=len(self.matrices))
+
 
 def _standard_dims(layout: Layout, on_cpu: bool) -> Dims:
     if layout.family in _FAMILIES_FOR_BANKS:
@@ -145,6 +175,7 @@ def _that_fits(info: DeviceInfo, layout: Layout, dims: Dims, tokens: int) -> Dim
 
 
 def _timings(workload: Workload, batches: tuple[int, ...], copy_rate: float) -> Iterator[Timing]:
+    arrays = workload.suite.driver.arrays
     for tokens in batches:
         measured = workload.time(tokens)
         rate = 1e-9 * measured.weight_bytes / measured.seconds
@@ -156,6 +187,8 @@ def _timings(workload: Workload, batches: tuple[int, ...], copy_rate: float) -> 
             seconds=measured.seconds,
             gb_per_second=rate,
             share_of_copy=rate / copy_rate,
+            call_seconds=workload.time_calls(tokens, arrays, with_out=True) if arrays else None,
+            numpy_call_seconds=workload.time_calls(tokens),
         )
 
 

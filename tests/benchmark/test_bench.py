@@ -17,7 +17,7 @@ def test_a_runtime_is_timed_on_the_same_shapes_and_tokens():
     timings = run.json["timings"]
     cases = [([experts, 8, 64], tokens) for experts in (1, 3) for tokens in (1, 3)]
     assert [(timing["shape"], timing["tokens"]) for timing in timings] == cases
-    assert all(timing["seconds"] > 0 for timing in timings)
+    assert all(timing[field] > 0 for timing in timings for field in ("seconds", "call_seconds", "numpy_call_seconds"))
     assert all(timing["runtime_seconds"] > 0 for timing in timings[::2])
     assert all(timing["runtime_seconds"] is None for timing in timings[1::2])
 

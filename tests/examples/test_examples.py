@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -111,7 +112,9 @@ def test_a_raw_matrix_takes_the_device_that_there_is(tmp_path, device_for, monke
 def test_generate_prints_the_prompt_and_its_continuation(tmp_path):
     path = converted(tmp_path, "llama with a head")
     command = [sys.executable, "-X", "utf8", ROOT / "examples" / "generate.py", path, "--prompt", "the sea", "-n", "3"]
-    printed = subprocess.run(command, capture_output=True, check=True).stdout.decode()
+    done = subprocess.run(command, capture_output=True, check=True)
+    printed = done.stdout.decode()
+    assert re.search(rb"^\d+\.\d tokens a second", done.stderr, re.MULTILINE)
 
     opened = repack.open(path)
     vocabulary = generate.Vocabulary(opened.metadata)

@@ -128,8 +128,9 @@ def test_the_unrolled_code_that_gpus_get(tmp_path, device_for):
     assert verify_on(Borrowed(device_for("opencl"), type="gpu", compute_units=132), path).ok
 
 
-def test_uploads_as_a_discrete_gpu_takes_them(tmp_path, monkeypatch):
+def test_transfers_as_a_discrete_gpu_takes_them(tmp_path, monkeypatch):
     monkeypatch.setattr("repack.kernels.opencl.device._PINNED_FROM", 0)
+    monkeypatch.setattr("repack.kernels.opencl.device._PINNED_READS_FROM", 0)
     monkeypatch.setattr("repack.kernels.opencl.pinned._SLOT_BYTES", 4096)
     device = OpenCLDriver(local_device("opencl").queue)
     device.info = dataclasses.replace(device.info, shares_host_memory=False)
@@ -141,7 +142,10 @@ def test_uploads_as_a_discrete_gpu_takes_them(tmp_path, monkeypatch):
     data = np.random.default_rng(0).integers(0, 256, 50 * 4096 + 12, np.uint8)  # round the slots several times
     buffer = device.allocate(8 + data.nbytes)
     device.write(buffer, data, offset=8)
-    assert np.array_equal(device.read(buffer, data.nbytes, offset=8), data)
+    for share_bytes in 4096, 1 << 20:  # back through the slots, and through the memory for small reads
+        monkeypatch.setattr("repack.kernels.opencl.pinned._SHARE_BYTES", share_bytes)
+        vars(device._pinned).pop("_for_small_reads", None)
+        assert np.array_equal(device.read(buffer, data.nbytes, offset=8), data)
 
 
 @pytest.mark.slow

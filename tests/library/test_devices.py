@@ -143,8 +143,9 @@ def test_the_callers_queue_and_arrays(tmp_path, cl, queue):
     ]:
         with pytest.raises(repack.UsageError, match=words):
             matrix.multiply(wrong)
-    with pytest.raises(repack.UsageError, match="one is 3"):
-        bank.multiply(on_device, cl.array.to_device(queue, ids + 1))
+    for picks in ids + 1, cl.array.to_device(queue, ids.astype(np.int64) + 1):  # both are checked on the host
+        with pytest.raises(repack.UsageError, match="one is 3"):
+            bank.multiply(on_device, picks)
 
 
 def test_a_product_waits_for_other_queues_and_they_wait_for_it(tmp_path, cl, queue):

@@ -95,5 +95,9 @@ class Miscompiling:
         self._alarm.postpone()
         return data
 
+    def read_into(self, buffer: Buffer, out: Array) -> None:
+        self._driver.read_into(buffer, out)
+        self._alarm.postpone()
+
     def close(self) -> None:
         self._driver.finish()

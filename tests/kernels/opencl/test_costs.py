@@ -39,13 +39,10 @@ class Idle:
     def write(self, *arguments):
         pass
 
-    launch = write
+    launch = read_into = write
 
     def upload(self, data):
         return Buffer(None, data.nbytes)
-
-    def read(self, buffer, nbytes, offset=0):
-        return np.zeros(nbytes, np.uint8)
 
     def interop(self, x):
         return None

@@ -1,0 +1,69 @@
+"""pyopencl's arrays as the operands of a product. Nothing here waits for the device."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from repack.formats.arrays import Array
+from repack.kernels.device import Buffer, SpareBuffer
+
+_F32 = np.dtype(np.float32)
+
+
+class Arrays:
+    """The `Interop` of a queue."""
+
+    def __init__(self, queue: Any) -> None:
+        import pyopencl.array  # late: it is slow to import
+
+        self._queue, self._module = queue, pyopencl.array
+        self._model = functools.lru_cache(maxsize=256)(functools.partial(_without_memory, queue))
+
+    def _wait_for(self, array: Any) -> None:
+        """The queue runs in order, so only the work of others needs a barrier."""
+        for event in array.events:
+            if event.command_queue != self._queue:
+                cl.enqueue_barrier(self._queue, wait_for=array.events)
+                return
+
+    def source(self, array: Any, spare: SpareBuffer, purpose: str) -> Buffer:
+        self._wait_for(array)
+        if not array.offset:
+            return Buffer(array.base_data, array.nbytes)
+        copy = spare(purpose, array.nbytes)  # a slice may not be aligned
+        cl.enqueue_copy(self._queue, copy.handle, array.base_data, byte_count=array.nbytes, src_offset=array.offset)
+        return copy
+
+    def target(self, array: Any, x: Any, spare: SpareBuffer, purpose: str) -> Buffer:
+        self._wait_for(array)
+        if array.offset or array.base_data == x.base_data:
+            return spare(purpose, array.nbytes)
+        return Buffer(array.base_data, array.nbytes)
+
+    def written(self, array: Any, target: Buffer) -> None:
+        if target.handle is not array.base_data:
+            cl.enqueue_copy(
+                self._queue, array.base_data, target.handle, byte_count=array.nbytes, dst_offset=array.offset
+            )
+        # The new event follows the old ones. `add_event` would keep those, and wait for them once it has a dozen.
+        array.events[:] = [*filter(_waits_if_dropped, array.events), cl.enqueue_marker(self._queue)]
+
+    def empty(self, shape: tuple[int, ...], like: Any) -> Any:
+        return self._module.empty_like(self._model(shape), allocator=like.allocator)
+
+    def to_device(self, data: Array) -> Any:
+        return self._module.to_device(self._queue, data)
+
+
+def _without_memory(queue: Any, shape: tuple[int, ...]) -> Any:
+    """An array for `empty_like`, which takes a tenth of the time of `empty`."""
+    return cl.array.Array(queue, shape, _F32, data=cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, _F32.itemsize))
+
+
+def _waits_if_dropped(event: Any) -> bool:
+    """That of a transfer does, to keep the host's side of it alive."""
+    return isinstance(event, cl.NannyEvent) and event.command_execution_status > cl.command_execution_status.COMPLETE

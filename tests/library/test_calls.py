@@ -1,0 +1,140 @@
+"""Repeated calls of `multiply`: prepared launches, `out`, and ids that stay on the device."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import repack
+from repack.kernels import discovery
+from repack.kernels import matrix as matrix_module
+from repack.kernels.suite import Suite
+from support.containers import container_of
+from support.products import activations, routed_product
+from support.tensors import decoded, relative_error
+
+SQUARE, BANK = (96, 96), (3, 70, 96)
+
+
+@pytest.fixture
+def loaded(tmp_path, device_for):
+    """The queue, a matrix, a bank, and the bank's weights."""
+    path, (_, bank_source) = container_of(tmp_path, "moe.q8_0", SQUARE, BANK)
+    driver = device_for("opencl")
+    device = repack.Device(discovery.suite_for(driver))
+    return driver.queue, *map(device.load, repack.open(path).tensors.values()), decoded(bank_source)
+
+
+@contextlib.contextmanager
+def held_up(cl, queue):
+    """The queue runs nothing until the block ends, so a call in it that waited for the device would never return."""
+    gate = cl.UserEvent(queue.context)
+    cl.enqueue_barrier(queue, wait_for=[gate])
+    try:
+        yield
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+
+
+def test_launches_are_prepared_once_and_outlast_their_scratch(loaded):
+    _, _, bank, weights = loaded
+    rng = np.random.default_rng(0)
+    with mock.patch.object(Suite, "record", autospec=True, side_effect=Suite.record) as record:
+        for tokens in 3, 90, 3, 90:  # the second replaces every scratch buffer with a larger one
+            x, ids = rng.standard_normal((tokens, 96)), rng.integers(0, 3, (tokens, 2))
+            y = bank.multiply(x, ids, kernel="matmul_dp4a")
+            assert relative_error(y, routed_product(weights, x, ids)) < 0.01
+    assert record.call_count == 2
+
+
+def test_only_the_latest_preparations_are_kept(loaded, monkeypatch):
+    monkeypatch.setattr(matrix_module, "_MOST_PREPARED", 2)
+    _, matrix, _, _ = loaded
+    with mock.patch.object(Suite, "record", autospec=True, side_effect=Suite.record) as record:
+        for tokens in 1, 2, 3, 2, 1:
+            matrix.multiply(activations(tokens, 96), kernel="matvec")
+    assert record.call_count == 4
+
+
+def test_out_on_the_host(loaded, monkeypatch):
+    monkeypatch.setattr(matrix_module, "MAX_POSITIONS", 2)
+    _, matrix, _, _ = loaded
+    x = activations(5, 96)
+    expected, out = matrix.multiply(x), np.full((5, 96), np.nan, np.float32)
+    assert matrix.multiply(x, out=out) is out and np.array_equal(out, expected)
+    shared = np.concatenate([x, x[:1]])  # the first launch's results would overwrite the second's activations
+    assert np.array_equal(matrix.multiply(shared[:5], out=shared[1:]), expected)
+
+
+def test_out_on_the_device(loaded, cl):
+    queue, matrix, _, _ = loaded
+    x = activations(5, 96)
+    expected, on_device = matrix.multiply(x), cl.array.to_device(queue, x)
+    out = cl.array.zeros(queue, (5, 96), np.float32)
+    assert matrix.multiply(on_device, out=out) is out and np.array_equal(out.get(), expected)
+
+    larger = cl.array.zeros(queue, (8, 96), np.float32)
+    matrix.multiply(on_device, out=larger[1:6])
+    assert np.array_equal(larger.get(), np.pad(expected, ((1, 2), (0, 0))))
+
+    by_rows = matrix.multiply(x, kernel="matvec")  # in which several work-groups read each row of x
+    assert np.array_equal(matrix.multiply(on_device, kernel="matvec", out=on_device).get(), by_rows)
+
+
+def test_a_wrong_out_is_refused(loaded, cl):
+    queue, matrix, _, _ = loaded
+    x, right = activations(2, 96), np.zeros((2, 96), np.float32)
+    read_only = np.frombuffer(right.tobytes(), np.float32).reshape(2, 96)
+    misshapen = [right[:1], right.reshape(-1), right.astype(np.float64), np.asfortranarray(right)]
+    for out in *misshapen, read_only, right.tolist(), cl.array.to_device(queue, right):
+        with pytest.raises(repack.UsageError, match=r"NumPy array of contiguous float32 \[2, 96\]"):
+            matrix.multiply(x, out=out)
+    for out in *(cl.array.to_device(queue, wrong) for wrong in misshapen), right:
+        with pytest.raises(repack.UsageError, match=r"pyopencl array of contiguous float32 \[2, 96\]"):
+            matrix.multiply(cl.array.to_device(queue, x), out=out)
+
+
+def test_out_is_written_after_the_work_of_another_queue(loaded, cl):
+    queue, matrix, _, _ = loaded
+    x = cl.array.to_device(queue, activations(96))
+    other, out = cl.CommandQueue(queue.context), matrix.multiply(x)
+    expected = out.get()
+    with held_up(cl, other):
+        out.add_event(cl.enqueue_copy(other, out.data, np.zeros(96, np.float32), is_blocking=False))
+        matrix.multiply(x, out=out)
+        queue.flush()
+    other.finish()
+    assert np.array_equal(out.get(), expected)
+
+
+def test_a_result_takes_the_allocator_of_x(loaded, cl):
+    queue, matrix, _, _ = loaded
+    pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
+    x = activations(3, 96)
+    on_device = cl.array.to_device(queue, x, allocator=pool)
+    y = matrix.multiply(on_device)
+    assert pool.active_blocks == 2 and np.array_equal(y.get(), matrix.multiply(x))
+
+
+def test_many_calls_on_a_bank_do_not_wait_for_the_device(loaded, cl):
+    queue, _, bank, _ = loaded
+    x, ids = activations(4, 96), np.int32([[0, 2], [1, 0], [2, 2], [1, 2]])
+    on_device, ids_on_device = cl.array.to_device(queue, x), cl.array.to_device(queue, np.pad(ids, ((1, 0), (0, 0))))
+    out = cl.array.zeros(queue, (8, 70), np.float32)
+    with held_up(cl, queue):
+        for _ in range(20):
+            bank.multiply(on_device, ids, out=out)
+            bank.multiply(on_device, ids_on_device[1:], out=out)
+    assert np.array_equal(out.get(), bank.multiply(x, ids))
+
+
+def test_an_id_on_the_device_that_is_out_of_range_gives_nan(loaded, cl):
+    queue, _, bank, _ = loaded
+    x, ids = activations(3, 96), np.int32([[0, 3], [-1, 1], [2, 2**31 - 1]])
+    exists = ((ids >= 0) & (ids < 3)).reshape(-1)
+    for kernel in bank.kernels():
+        out = cl.array.zeros(queue, (6, 70), np.float32)
+        y = bank.multiply(cl.array.to_device(queue, x), cl.array.to_device(queue, ids), kernel=kernel, out=out).get()
+        assert np.isnan(y[~exists]).all()
+        assert np.array_equal(y[exists], bank.multiply(x, ids.clip(0, 2), kernel=kernel)[exists])
