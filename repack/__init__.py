@@ -14,17 +14,19 @@ from repack.formats import release
 __version__ = release.VERSION
 
 if TYPE_CHECKING:
-    from repack.benchmark.reports import Benchmark, Timing
+    from repack.benchmark.reports import Benchmark, KernelTiming, Timing
     from repack.commands.bench import bench
     from repack.commands.check import check
     from repack.commands.convert import Conversion, convert
     from repack.commands.devices import DeviceList, devices
     from repack.commands.export import agent_source, export_kernels
     from repack.commands.inspect import Inspection, PlaneSummary, TensorSummary, inspect
+    from repack.commands.random_tensor import random_tensor
     from repack.commands.replay import replay
     from repack.commands.restore import Restoration, restore
     from repack.commands.run import run_environment
     from repack.commands.selftest import selftest
+    from repack.commands.time_kernel import time_kernel
     from repack.commands.verify import verify
     from repack.device import Device, open_device
     from repack.formats.errors import (
@@ -60,17 +62,19 @@ if TYPE_CHECKING:
     )
 
 _HOMES = {
-    "benchmark.reports": "Benchmark Timing",
+    "benchmark.reports": "Benchmark KernelTiming Timing",
     "commands.bench": "bench",
     "commands.check": "check",
     "commands.convert": "Conversion convert",
     "commands.devices": "DeviceList devices",
     "commands.export": "agent_source export_kernels",
     "commands.inspect": "Inspection PlaneSummary TensorSummary inspect",
+    "commands.random_tensor": "random_tensor",
     "commands.replay": "replay",
     "commands.restore": "Restoration restore",
     "commands.run": "run_environment",
     "commands.selftest": "selftest",
+    "commands.time_kernel": "time_kernel",
     "commands.verify": "verify",
     "device": "Device open_device",
     "formats.errors": "DamagedError DriverError InputError NoDeviceError OutputError RepackError UsageError",
@@ -104,6 +108,7 @@ __all__ = [
     "Indices",
     "InputError",
     "Inspection",
+    "KernelTiming",
     "LayoutVerdict",
     "Loading",
     "Model",
@@ -136,11 +141,13 @@ __all__ = [
     "open_device",
     "pack",
     "packer",
+    "random_tensor",
     "read_run_check",
     "replay",
     "restore",
     "run_environment",
     "selftest",
+    "time_kernel",
     "unpack",
     "verify",
 ]

@@ -143,6 +143,22 @@ class Device:
         self.close()
 
 
+def open_suite(
+    device: int | str | None, *, api: str | None, queue: Any, via: str | None = None, portable: bool
+) -> Suite:
+    """Open a device in this process, with the arguments of `open_device`."""
+    if queue is None:
+        opened = discovery.open_device(api, device, via, DEFAULT_TIMEOUT)
+    elif device is not None or via is not None or api not in (None, "opencl"):
+        raise UsageError("a queue has its device already; pass it without device, api or via")
+    else:
+        from repack.kernels.opencl.device import OpenCLDriver  # late: pyopencl may be missing
+
+        user_of_drivers().require()
+        opened = OpenCLDriver(queue)
+    return discovery.suite_for(opened, portable)
+
+
 def open_device(
     device: int | str | None = None,
     *,
@@ -156,13 +172,4 @@ def open_device(
     `api` is "opencl" or "vulkan"; by default the first that has such a device. With `queue`, an in-order
     pyopencl.CommandQueue, everything runs on the caller's own context and queue.
     """
-    if queue is None:
-        opened = discovery.open_device(api, device, via, DEFAULT_TIMEOUT)
-    elif device is not None or via is not None or api not in (None, "opencl"):
-        raise UsageError("a queue has its device already; pass it without device, api or via")
-    else:
-        from repack.kernels.opencl.device import OpenCLDriver  # late: pyopencl may be missing
-
-        user_of_drivers().require()
-        opened = OpenCLDriver(queue)
-    return Device(discovery.suite_for(opened, portable))
+    return Device(open_suite(device, api=api, queue=queue, via=via, portable=portable))

@@ -1,4 +1,4 @@
-"""`open`: a container as NumPy views of the mapped file. Also packing and unpacking without files."""
+"""`open`: a container or a GGUF as NumPy views of the mapped file. Also packing and unpacking without files."""
 
 from __future__ import annotations
 
@@ -24,9 +24,11 @@ from repack.formats.layouts.for_raw import KERNEL_LAYOUTS, layouts_for_raw
 from repack.formats.types import TYPES
 from repack.kernels.indices import chosen_rows
 from repack.storage.container import Container
+from repack.storage.container_file import IsGgufError
 from repack.storage.files import StrPath
 from repack.storage.integrity import require_intact
 from repack.storage.mapping import MappedContainer, MappedPlanes
+from repack.storage.source import Source
 
 
 def _layout(layout_id: str) -> Layout:
@@ -237,16 +239,37 @@ def map_tensors(container: Container, trusted: bool) -> dict[str, Tensor]:
     return {stored.record.name: tensor(stored) for stored in container.manifest.tensors}
 
 
+def _map_gguf(source: Source) -> dict[str, Tensor]:
+    shards = source.mapped()
+
+    def tensor(record: Record) -> Tensor:
+        data = shards[record.shard][record.source_offset : record.source_offset + record.nbytes]
+        return _tensor(record, {RAW: _raw_plane(record, data)})
+
+    return {record.name: tensor(record) for record in source.records}
+
+
 class Model:
-    """An open container. Its planes stay valid for as long as any of them is referred to."""
+    """An open container or GGUF. Its planes stay valid for as long as any of them is referred to."""
+
+    id: str | None  # None for a GGUF
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]
 
     def __init__(self, path: StrPath, *, verify: bool | None = None) -> None:
-        with Container(path) as container:
+        try:
+            container = Container(path)
+        except IsGgufError:
+            if verify:  # a GGUF has no digests
+                raise
+            source = Source(path)
+            self.id, self.metadata, self.tensors = None, _Metadata(source.header), _map_gguf(source)
+            return
+        with container:
             if verify:
                 require_intact(container)
-            self.tensors: Mapping[str, Tensor] = map_tensors(container, trusted=verify is not None)
-        self.id: str = container.id
-        self.metadata: Mapping[str, Any] = _Metadata(container.header)
+            self.tensors = map_tensors(container, trusted=verify is not None)
+        self.id, self.metadata = container.id, _Metadata(container.header)
 
     def __enter__(self) -> Model:
         return self
@@ -264,5 +287,7 @@ def open(path: StrPath, *, verify: bool | None = None) -> Model:
 
     `verify=True` checks the whole file now instead, and `verify=False` checks nothing but the header. A compressed
     container is first unpacked into the system's temporary folder.
+
+    A plain GGUF gives raw tensors. It has no digests, so its weights are not checked, and `verify=True` refuses it.
     """
     return Model(path, verify=verify)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -172,6 +173,16 @@ class Source(ModelSource):
             with self._unchanged(extent.shard) as file:
                 file.read_into(extent.offset, out[start : start + extent.nbytes])
             start += extent.nbytes
+
+    def mapped(self) -> list[Array]:
+        """Map each shard into memory, as read-only bytes."""
+        import numpy as np  # late: a dry run needs no NumPy
+
+        shards = []
+        for shard in range(len(self.paths)):
+            with self._unchanged(shard) as file:
+                shards.append(np.frombuffer(mmap.mmap(file.fileno(), file.size, access=mmap.ACCESS_READ), np.uint8))
+        return shards
 
     def check_unchanged(self) -> None:
         for shard in range(len(self.paths)):

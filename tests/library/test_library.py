@@ -75,11 +75,11 @@ def test_an_exception_from_progress_stops_the_work_and_leaves_nothing(work, tmp_
     assert set(tmp_path.iterdir()) == before
 
 
-def test_open_refuses_what_is_no_container(tmp_path):
+def test_open_refuses_what_is_no_model(tmp_path):
     path, _ = container_of(tmp_path, "moe.q8_0")
     (tmp_path / "short.rpk").write_bytes(path.read_bytes()[:-20000])
     (tmp_path / "empty.rpk").touch()
-    for name in "model.gguf", "missing.rpk", "short.rpk", "empty.rpk", ".":
+    for name in "missing.rpk", "short.rpk", "empty.rpk", ".":
         with pytest.raises(repack.RepackError, match=re.escape(str(tmp_path / name))):
             repack.open(tmp_path / name)
 
