@@ -26,6 +26,18 @@ def _where_it_starts(extent: Extent) -> list[int | None]:
     return [indices.runs[0][0] if indices and indices.runs else None for indices in axes]
 
 
+def _may_be_one_pattern(first: Extent | None, second: Extent | None) -> bool:
+    """An extent without wrong weights, as a race may leave, contradicts no other."""
+    if not (first and second):
+        return False
+    return not (first.share and second.share) or _where_it_starts(first) == _where_it_starts(second)
+
+
+def _how_much_it_says(failure: Failure) -> tuple[bool, ...]:
+    extent = failure.extent
+    return extent is not None, bool(extent and extent.share), failure.column is not None
+
+
 @dataclass
 class Cause:
     """The trials that failed alike, with no N that is wrong in one and right in another."""
@@ -50,15 +62,13 @@ class Cause:
 
     def is_like(self, other: Cause) -> bool:
         """Whether the other is the same fault in another type, as when one template makes the kernels of both."""
-        extent, other_extent = self.example()[1].extent, other.example()[1].extent
-        if not (extent and other_extent and _where_it_starts(extent) == _where_it_starts(other_extent)):
-            return False
-        return other.route._replace(type=self.route.type) == self.route and other.wrong == self.wrong
+        has_same_calls = other.route._replace(type=self.route.type) == self.route and other.wrong == self.wrong
+        return has_same_calls and _may_be_one_pattern(self.example()[1].extent, other.example()[1].extent)
 
     def example(self) -> tuple[str, Failure]:
         """Return the tensor and the failure that say the most."""
         failures = [(name, failure) for name, trial in self.trials.items() for failure in trial.failures]
-        return min(failures, key=lambda pair: (pair[1].extent is None, pair[1].column is None))
+        return max(failures, key=lambda pair: _how_much_it_says(pair[1]))
 
 
 def _causes_in_each_type(examined: Mapping[str, Examined]) -> list[Cause]:

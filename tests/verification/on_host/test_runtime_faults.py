@@ -6,6 +6,8 @@ import shlex
 import pytest
 
 import repack
+from repack.verification.on_host import checker
+from repack.verification.on_host.extent import find_extent
 from repack.verification.on_host.faults import pattern_for
 from support import small_models
 from support.commands import command
@@ -36,6 +38,15 @@ def test_types_that_fail_alike_share_a_report_and_those_that_do_not_have_their_o
     assert (fault.types, len(fault.tensors)) == (("q5_0", "q8_0"), 6)
     faults = repack.verify(model, runtime=faulty_runtime(FLIP_IN_UPLOAD=30), tokens=[1, 4]).faults
     assert [fault.types for fault in faults] == [("q5_0",), ("q8_0",)]  # that byte is another column in each
+
+
+def test_a_race_that_hides_when_one_type_is_read_back_is_still_one_report(model, monkeypatch):
+    def hides_in_q5_0(box, design, sighting):
+        return repack.Extent(0.0, "gone") if design.weights.kind.name == "q5_0" else find_extent(box, design, sighting)
+
+    monkeypatch.setattr(checker, "find_extent", hides_in_q5_0)
+    (fault,) = repack.verify(model, runtime=faulty_runtime(WRONG_AT_N=4), tokens=[1, 4]).faults
+    assert fault.types == ("q5_0", "q8_0") and "the last row" in fault.example.extent.description
 
 
 def test_a_smaller_batch_is_not_advised_where_that_is_wrong_too(tmp_path):

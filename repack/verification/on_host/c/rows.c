@@ -11,6 +11,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 
 /* One decoded row. */
 typedef struct {
+    char *memory; /* of all three */
     float *weights;
     float *sizes;
     float *steps; /* of each group; infinite where it has none, or one that is too small to tell from rounding */
@@ -26,9 +27,10 @@ typedef struct {
 
 static bool allocate(Row *row, ptrdiff_t columns) {
     const ptrdiff_t padded = (columns + RUN - 1) / RUN * RUN;
-    const ptrdiff_t cache_line = 64;
-    row->weights = aligned_alloc(cache_line, (size_t)(2 * padded + padded / GROUP) * sizeof(float));
-    if (!row->weights) return false;
+    const size_t cache_line = 64; /* Windows has no aligned_alloc, nor has the Android that Termux builds for */
+    row->memory = malloc((size_t)(2 * padded + padded / GROUP) * sizeof(float) + cache_line);
+    if (!row->memory) return false;
+    row->weights = (float *)(row->memory + -(uintptr_t)row->memory % cache_line);
     row->sizes = row->weights + padded;
     row->steps = row->sizes + padded;
     for (ptrdiff_t group = 0; group < padded / GROUP; group++) row->steps[group] = INFINITY;
@@ -109,7 +111,7 @@ bool reference_decode(const Rows *rows, float *weights) {
         decode_row(rows, index, 0, rows->columns, &row);
         memcpy(weights + index * rows->columns, row.weights, (size_t)rows->columns * sizeof(float));
     }
-    free(row.weights);
+    free(row.memory);
     return true;
 }
 
@@ -210,7 +212,7 @@ bool reference_multiply(const Rows *rows, const float *vectors, const Window *wi
         decode_row(rows, index, start, stop, &row);
         multiply_row(rows, index, &row, vectors, windows, count, sums);
     }
-    free(row.weights);
+    free(row.memory);
     return true;
 }
 
