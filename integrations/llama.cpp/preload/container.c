@@ -2,17 +2,12 @@
 #include "container.h"
 
 #include <errno.h>
-#include <pthread.h>
-#include <sched.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "messages.h"
-
-enum { MOST_THREADS = 8 }; /* memory has no bandwidth for more */
 
 /* An rpk_read. */
 static bool read_file(void *descriptor, uint64_t offset, size_t size, void *into) {
@@ -80,56 +75,4 @@ void container_rebuild(const Container *container, const rpk_tensor *stored, voi
     const void *planes[RPK_MOST_PLANES];
     for (size_t i = 0; i < stored->plane_count; i++) planes[i] = container->bytes + stored->planes[i].offset;
     if (!rpk_rebuild(stored, planes, blocks)) stop("out of memory while rebuilding tensor '%s'", stored->name);
-}
-
-/* ---- Digests ---- */
-
-/* Threads share the pieces of all tensors, numbered in the file's order. */
-typedef struct {
-    const Container *container;
-    atomic_size_t next_piece;
-    atomic_bool has_failed;
-    rpk_error error; /* of the first failure */
-} Check;
-
-static void check_piece(Check *check, const rpk_tensor *tensor, size_t piece) {
-    const Container *container = check->container;
-    for (int plane = tensor->keeps_raw ? RPK_RAW_PLANE : 0; plane < (int)tensor->plane_count; plane++) {
-        const uint64_t offset = plane == RPK_RAW_PLANE ? tensor->raw_offset : tensor->planes[plane].offset;
-        rpk_error error;
-        if (rpk_check_piece(container->contents, tensor, plane, piece, container->bytes + offset, &error)) continue;
-        if (!atomic_exchange(&check->has_failed, true)) check->error = error;
-    }
-}
-
-static void *check_pieces(void *shared) {
-    Check *check = shared;
-    const rpk_container *contents = check->container->contents;
-    size_t pieces_before = 0;
-    size_t taken = check->next_piece++;
-    for (size_t index = 0; index < rpk_tensor_count(contents); index++) {
-        const rpk_tensor *tensor = rpk_tensor_at(contents, index);
-        for (; taken < pieces_before + tensor->piece_count && !check->has_failed; taken = check->next_piece++)
-            check_piece(check, tensor, taken - pieces_before);
-        pieces_before += tensor->piece_count;
-    }
-    return NULL;
-}
-
-static int core_count(void) {
-    cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : MOST_THREADS;
-}
-
-bool container_is_intact(const Container *container) {
-    Check check = {.container = container};
-    pthread_t others[MOST_THREADS];
-    const int wanted = core_count() < MOST_THREADS ? core_count() : MOST_THREADS;
-    int started = 0;
-    while (started + 1 < wanted && pthread_create(&others[started], NULL, check_pieces, &check) == 0) started++;
-    check_pieces(&check);
-    while (started > 0) pthread_join(others[--started], NULL);
-
-    if (check.has_failed) say("%s %s", container->name, check.error.message);
-    return !check.has_failed;
 }

@@ -23,9 +23,6 @@ Opening container_open(Container *container, int descriptor, const char *path);
 
 void container_close(Container *container);
 
-/* Holds all its tensors against their digests, and says what is wrong if it returns false. */
-bool container_is_intact(const Container *container);
-
 /* Whether its path leads to another file by now, which llama.cpp may then have opened. */
 bool container_was_replaced(const Container *container);
 

@@ -13,6 +13,7 @@ static Load *loads;
 Load *load_begin(const Library *library, GgufContext *header, const Container *container) {
     Load *load = allocate(1, sizeof *load);
     *load = (Load){.library = library, .ggml = &library->ggml, .header = header, .container = *container};
+    if (container->contents && rpk_checks_weights()) load->digest_check = digest_check_begin(&load->container);
     pthread_mutex_lock(&lock);
     load->next = loads;
     loads = load;
@@ -48,6 +49,8 @@ static void remove_needless_loads(void) {
 }
 
 void load_end(Load *load) {
+    digest_check_free(load->digest_check);
+    load->digest_check = NULL;
     pthread_mutex_lock(&lock);
     load->header = NULL;
     remove_needless_loads();

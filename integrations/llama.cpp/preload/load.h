@@ -5,7 +5,7 @@
 #ifndef PRELOAD_LOAD_H
 #define PRELOAD_LOAD_H
 
-#include "container.h"
+#include "digest_check.h"
 #include "gguf_file.h"
 #include "library.h"
 #include "rpk_routes.h"
@@ -45,6 +45,7 @@ typedef struct Load {
     size_t weight_count;
 
     /* These are about the bytes of a container. */
+    DigestCheck *digest_check; /* NULL if the user has waived it */
     bool has_started; /* to give the weights their memory */
     size_t earlier_mappings;
     bool loader_maps;

@@ -25,8 +25,8 @@ static void find_loader_mapping(Load *load) {
     if (load->loader_maps && mappings.count == 1) load->loader_mapping = mappings.start;
 }
 
-/* Returns false, with a message, if the container is not to be loaded. It is not checked when it is opened, since
- * llama.cpp first opens a model several times only to see what fits. */
+/* Returns false, with a message, if the container is not to be loaded. Its digests are not awaited when it is opened,
+ * since llama.cpp first opens a model several times only to see what fits. */
 static bool start(Load *load) {
     const Container *container = &load->container;
     if (load->has_started || !container->contents) return true;
@@ -40,9 +40,9 @@ static bool start(Load *load) {
     for (size_t i = 0; load->loader_mapping && i < count; i++)
         release_planes(load->loader_mapping, rpk_tensor_at(container->contents, i));
 
-    if (!rpk_checks_weights())
+    if (!load->digest_check)
         say(RPK_NOT_CHECKED);
-    else if (!container_is_intact(container))
+    else if (!digest_check_finish(load->digest_check))
         return false;
 
     for (size_t i = 0; i < count; i++) {
