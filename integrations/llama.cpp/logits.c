@@ -2,10 +2,11 @@
 //
 //   cc logits.c -o logits -I$FOLDER/llama.cpp/include -I$FOLDER/llama.cpp/ggml/include
 //       -L$FOLDER/build/bin -Wl,-rpath,$FOLDER/build/bin -lllama -lggml
-//   ./logits [-t THREADS] [-g LAYERS] [-l LOAD_MODE] [-nczf] [-k KEY=FLOAT] MODEL [OUT]
+//   ./logits [-t THREADS] [-g LAYERS] [-l LOAD_MODE] [-nHczf] [-k KEY=FLOAT] MODEL [OUT]
 //
-// -g is llama.cpp's -ngl, -n its --repack 0, -c its --check-tensors, -z its --lazy-mode on, -f its --flash-attn off,
-// and -k its --override-kv. It decodes one token, a batch, and one more token, since those take different kernels.
+// -g is llama.cpp's -ngl, -n its --repack 0, -H its --no-host, -c its --check-tensors, -z its --lazy-mode on, -f its
+// --flash-attn off, and -k its --override-kv.
+// It decodes one token, a batch, and one more token, since those take different kernels.
 // Without OUT it only loads. It prints, as JSON, the seconds to the first token or else of the load, and Linux's counts
 // of its memory.
 
@@ -74,18 +75,19 @@ static const struct llama_model_kv_override *override(const char *setting) {
 }
 
 int main(int argc, char **argv) {
-    const char *usage = "usage: logits [-t THREADS] [-g LAYERS] [-l LOAD_MODE] [-nczf] [-k KEY=FLOAT] MODEL [OUT]";
+    const char *usage = "usage: logits [-t THREADS] [-g LAYERS] [-l LOAD_MODE] [-nHczf] [-k KEY=FLOAT] MODEL [OUT]";
     struct llama_model_params loading = llama_model_default_params();
     struct llama_context_params running = llama_context_default_params();
     running.n_ctx = CONTEXT;
     running.n_batch = running.n_ubatch = BATCH;
     running.n_threads = running.n_threads_batch = 1;
-    for (int option; (option = getopt(argc, argv, "t:g:l:nczfk:")) != -1;) {
+    for (int option; (option = getopt(argc, argv, "t:g:l:nHczfk:")) != -1;) {
         switch (option) {
         case 't': running.n_threads = running.n_threads_batch = atoi(optarg); break;
         case 'g': loading.n_gpu_layers = atoi(optarg); break;
         case 'l': loading.load_mode = llama_load_mode_from_str(optarg); break;
         case 'n': loading.use_extra_bufts = false; break;
+        case 'H': loading.no_host = true; break;
         case 'c': loading.check_tensors = true; break;
         case 'z': loading.lazy_mode = LLAMA_LAZY_MODE_ON; break;
         case 'f': running.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED; break;

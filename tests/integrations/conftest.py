@@ -66,8 +66,9 @@ def llama(loader_folder):
     """Runs integrations/llama.cpp/logits.c, with these options and variables."""
     program = link_with_llama(LOGITS_SOURCE, loader_folder)
 
-    def run(model, *options, **variables):
-        return run_logits([program, *options], model, loader_folder / "logits.bin", **variables)
+    def run(model, *options, only_loads=False, **variables):
+        out = None if only_loads else loader_folder / "logits.bin"
+        return run_logits([program, *options], model, out, **variables)
 
     return run
 
@@ -87,9 +88,10 @@ def link_stock(tmp_path_factory):
 def preloaded(link_stock, loader_folder):
     """As `llama`, but unpatched, and with the library of `repack run`."""
 
-    def run(model, *options, **variables):
+    def run(model, *options, only_loads=False, **variables):
         command = [link_stock(LOGITS_SOURCE), *options]
-        return run_logits(command, model, loader_folder / "logits.bin", **(preloading() | variables))
+        out = None if only_loads else loader_folder / "logits.bin"
+        return run_logits(command, model, out, **(preloading() | variables))
 
     return run
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WORDS_BYTES = 160 };
+enum { WORDS_BYTES = 256 };
 
 static bool is_set(const char *variable) {
     const char *setting = getenv(variable);
@@ -39,6 +39,7 @@ static void add(rpk_count *count, const rpk_tensor *stored, rpk_place place) {
 void rpk_count_route(rpk_tally *tally, const rpk_tensor *stored, const rpk_placement *placement, bool is_mapped) {
     const rpk_route route = rpk_choose_route(stored, placement);
     if (route == RPK_FROM_PLANES) tally->from_planes++;
+    if (placement->converter) tally->cpu_converts = true;
 
     if (route == RPK_REBUILT) {
         add(&tally->rebuilt, stored, placement->place);
@@ -51,6 +52,8 @@ void rpk_count_route(rpk_tally *tally, const rpk_tensor *stored, const rpk_place
         add(&tally->copied, stored, placement->place);
     }
 }
+
+bool rpk_may_be_pinned(const rpk_tally *tally) { return tally->rebuilt.host_bytes && !tally->cpu_converts; }
 
 typedef struct {
     char text[WORDS_BYTES];
@@ -87,11 +90,22 @@ static Words cost_in_words(const rpk_count *count) {
     return words;
 }
 
+static Words advice_on_pinning(const rpk_tally *tally) {
+    Words words = {""};
+    if (tally->pinning_device) {
+        snprintf(words.text, sizeof words.text,
+                 "With %.32s at hand, llama.cpp uses none of the CPU's layouts, even at -ngl 0, unless you give it "
+                 "--no-host or --device none. ",
+                 tally->pinning_device);
+    }
+    return words;
+}
+
 /* Names only the kind of weights that matters most. Returns false if there is none to name. */
 static bool describe(const rpk_tally *tally, const char *remedy, char *line, size_t size) {
     if (tally->rebuilt.tensors) {
-        snprintf(line, size, "rebuilding %s stored in another layout, %s. %s", tensors_in_words(&tally->rebuilt).text,
-                 cost_in_words(&tally->rebuilt).text, remedy);
+        snprintf(line, size, "rebuilding %s stored in another layout, %s. %s%s", tensors_in_words(&tally->rebuilt).text,
+                 cost_in_words(&tally->rebuilt).text, advice_on_pinning(tally).text, remedy);
     } else if (tally->converted.tensors) {
         snprintf(line, size, "the backend converts %s stored raw, %s. %s", tensors_in_words(&tally->converted).text,
                  cost_in_words(&tally->converted).text, remedy);

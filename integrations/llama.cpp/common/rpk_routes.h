@@ -50,9 +50,16 @@ typedef struct {
     rpk_count unnamed;   /* the same, to a form that is no layout */
     rpk_count copied;    /* as they are, into the host's memory */
     const char *unnamed_by;
+    bool cpu_converts; /* whether any weight is in a buffer type of the CPU's that has forms of its own */
+    /* A device whose pinned memory keeps the CPU from taking the stored layouts. See rpk_may_be_pinned. */
+    const char *pinning_device;
 } rpk_tally;
 
 void rpk_count_route(rpk_tally *tally, const rpk_tensor *stored, const rpk_placement *placement, bool is_mapped);
+
+/* llama.cpp prefers a GPU's pinned memory to the CPU's layouts, even with no layer on that GPU. Tells whether the tally
+ * looks like that. The caller then sets `pinning_device`, if there is one and the CPU would take a stored layout. */
+bool rpk_may_be_pinned(const rpk_tally *tally);
 
 /* The remedy that holds for any build and any options. */
 #define RPK_MEND_WITH_A_PLAN(container)                                                                                \

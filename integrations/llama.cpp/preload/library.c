@@ -103,13 +103,26 @@ static _Unwind_Reason_Code note_loader(struct _Unwind_Context *frame, void *load
     if (!starts_with(info.dli_sname, "llama_model_load_from_") &&
         !starts_with(info.dli_sname, "llama_load_model_from_"))
         return _URC_NO_REASON;
-    *(Loader *)loader = symbol_seen_from(address, "llama_reads_repack_containers") ? PATCHED_LOADER : STOCK_LOADER;
+    *(const void **)loader = address;
     return _URC_END_OF_STACK;
 }
 
 /* Those functions cannot be wrapped instead: their arguments differ in every version, and ctypes calls them directly. */
+static const void *address_in_loader(void) {
+    const void *address = NULL;
+    _Unwind_Backtrace(note_loader, (void *)&address);
+    return address;
+}
+
 Loader loader_on_the_stack(void) {
-    Loader loader = NO_LOADER;
-    _Unwind_Backtrace(note_loader, &loader);
-    return loader;
+    const void *loader = address_in_loader();
+    if (!loader) return NO_LOADER;
+    return symbol_seen_from(loader, "llama_reads_repack_containers") ? PATCHED_LOADER : STOCK_LOADER;
+}
+
+bool find_for_loader(const char *name, void *pointer) {
+    const void *loader = address_in_loader();
+    const void *address = loader ? symbol_seen_from(loader, name) : NULL;
+    memcpy(pointer, (const void *)&address, sizeof address);
+    return address != NULL;
 }

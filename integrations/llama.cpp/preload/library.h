@@ -129,4 +129,7 @@ typedef enum {
 /* Looks for llama.cpp's loading of a model among this thread's callers. */
 Loader loader_on_the_stack(void);
 
+/* Sets the function pointer at `pointer` to what that loader knows by this name. Returns false if it knows nothing. */
+bool find_for_loader(const char *name, void *pointer);
+
 #endif

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "messages.h"
+#include "pinning.h"
 #include "rpk_plan.h"
 
 static bool is_loaded(const Weight *weight) { return weight->tensor && weight->is_placed && weight->placement.name; }
@@ -91,6 +92,7 @@ static void report_routes(const Load *load) {
             load->loader_mapping && weight->tensor->data == load->loader_mapping + shown_offset(weight->stored);
         rpk_count_route(&tally, weight->stored, &weight->placement, weight->is_mapped || is_where_it_lies);
     }
+    if (rpk_may_be_pinned(&tally)) tally.pinning_device = pinning_device(load);
     char remedy[LINE_BYTES / 2];
     char line[LINE_BYTES];
     choose_remedy(load, remedy, sizeof remedy);

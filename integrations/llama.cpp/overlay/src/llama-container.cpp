@@ -126,6 +126,13 @@ void llama_container::judge_routes(const llama_model_loader & ml) const {
         const bool maps_source = (ml.use_mmap || ml.lazy.has(tensor)) && w.placement.buft == ggml_backend_cpu_buffer_type();
         rpk_count_route(&tally, w.stored, &described, w.via == RPK_FROM_SOURCE ? maps_source : can_map_planes(ml, w));
     }
+    const auto cpu_would_take_planes = [](const auto & entry) {
+        const weight & w = entry.second;
+        return w.via == RPK_REBUILT && w.placement.cpu_would_take(w.stored->layout);
+    };
+    if (rpk_may_be_pinned(&tally) && std::any_of(weights.begin(), weights.end(), cpu_would_take_planes)) {
+        tally.pinning_device = llama_pinning_device();
+    }
     if (!checks_weights) {
         LLAMA_LOG_WARN("repack: " RPK_NOT_CHECKED "\n");
     }

@@ -20,7 +20,13 @@ struct llama_placement {
 
     // As repack's C takes it. The result points into this.
     rpk_placement described() const;
+
+    // Whether it lies in the host's memory, where one of the CPU's other buffer types would take it in this layout.
+    bool cpu_would_take(const char * layout_id) const;
 };
+
+// The name of the first device that offers pinned memory, or null.
+const char * llama_pinning_device();
 
 // Once every tensor has been created, and before any is allocated.
 std::vector<llama_placement> llama_get_placements(const llama_model_loader & ml);
