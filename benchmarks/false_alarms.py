@@ -60,7 +60,7 @@ def main():
             if change:
                 print(f"{name}: {change}", flush=True)
             for line in check.verdict:
-                if line.startswith("FAILED ") or "without a reference" in line or "why the real run" in line:
+                if line.startswith("FAILED ") or "without a reference" in line or "the real run" in line:
                     print(f"{name}: {line}", flush=True)
             for count in check.operations:
                 totals.update({"right": count.right, "not checked": count.not_checked})

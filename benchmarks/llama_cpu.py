@@ -134,6 +134,13 @@ class Build:
         with self.server(way, tokens=1):
             return time.monotonic() - start
 
+    def seconds_to_complete(self, way: Way) -> float:
+        """Of a whole command that prints one token."""
+        command = self.command("llama-completion", way, *SMALL_CONTEXT, "-no-cnv", "-p", PROMPT, "-n", "1")
+        start = time.monotonic()
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+        return time.monotonic() - start
+
     def runs_under_data_limit(self, way: Way) -> bool:
         def set_limits() -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (DATA_LIMIT, DATA_LIMIT))
@@ -203,8 +210,8 @@ def measure_speed(build: Build, ways: Sequence[Way], rounds: int) -> None:
 
 
 def measure_loads(build: Build, ways: Sequence[Way], rounds: int) -> None:
-    """Time a server's start up to the first token, cold and then warm. The ways take turns, as in `measure_speed`."""
-    samples: dict[Way, list[tuple[float, float, float]]] = {way: [] for way in ways}
+    """Time a whole command, and a server's start up to the first token. The ways take turns, as in `measure_speed`."""
+    samples: dict[Way, list[tuple[float, ...]]] = {way: [] for way in ways}
     for _ in range(rounds):
         for way in ways:
             # In a virtual machine, the first cold load also pays for memory that the host has taken back.
@@ -214,11 +221,13 @@ def measure_loads(build: Build, ways: Sequence[Way], rounds: int) -> None:
             read_before = bytes_read_by_children()
             cold = build.seconds_to_first_token(way)
             read_bytes = bytes_read_by_children() - read_before
-            samples[way].append((build.seconds_to_first_token(way), cold, read_bytes / MB))
-    print("| from | warm, s | cold, s | read when cold, MB |\n|---|--:|--:|--:|")
+            samples[way].append(
+                (build.seconds_to_complete(way), build.seconds_to_first_token(way), cold, read_bytes / MB)
+            )
+    print("| from | one token, s | server, warm, s | cold, s | read when cold, MB |\n|---|--:|--:|--:|--:|")
     for way in ways:
-        warm_seconds, cold_seconds, megabytes = zip(*samples[way], strict=True)
-        print(f"| {way.label} | {spread(warm_seconds, 3)} | {spread(cold_seconds, 2)} | {spread(megabytes, 0)} |")
+        *seconds, megabytes = zip(*samples[way], strict=True)
+        print(f"| {way.label} | {' | '.join(spread(each, 3) for each in seconds)} | {spread(megabytes, 0)} |")
 
 
 def main() -> int:

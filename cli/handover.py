@@ -56,8 +56,9 @@ def wait_for(command: Sequence[str], environment: Mapping[str, str]) -> int:
         raise _cannot_start(command, error) from None
     while (status := program.poll()) is None:
         received = signal.sigwaitinfo(awaited)
-        is_from_the_terminal = received.si_code == _FROM_THE_KERNEL  # which has sent it to the program too
-        if received.si_signo in passed_on and not is_from_the_terminal:
+        # A terminal sends its keys' signals to the program too, but a hang-up only to the session's leader.
+        is_from_a_key = received.si_code == _FROM_THE_KERNEL and received.si_signo != signal.SIGHUP
+        if received.si_signo in passed_on and not is_from_a_key:
             program.send_signal(received.si_signo)
     return status
 

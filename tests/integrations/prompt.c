@@ -7,7 +7,7 @@
  *   repack=0     as --no-repack                     offload=0    as --no-op-offload
  *   watch=1      counts the nodes in a callback     end=HOW      wait for a signal, or call _exit
  *   exit=N       the exit code                      threads=N    of the CPU
- *   tokenizer=0  ignores the model's */
+ *   tokenizer=0  ignores the model's                shift=N      drops the first tokens after the prompt */
 #define _POSIX_C_SOURCE 200809L
 #include <llama.h>
 #include <stdio.h>
@@ -118,7 +118,12 @@ int main(int argc, char **argv) {
     require(context, "cannot make a context");
 
     decode(context, 0, tokens, out);
-    for (int i = 0; i < more; i++) decode(context, tokens + i, 1, out);
+    const int dropped = number_of("shift", 0);
+    if (dropped) {
+        llama_memory_seq_rm(llama_get_memory(context), 0, 0, dropped);
+        llama_memory_seq_add(llama_get_memory(context), 0, dropped, -1, -dropped);
+    }
+    for (int i = 0; i < more; i++) decode(context, tokens - dropped + i, 1, out);
     if (options.cb_eval) printf("%ld nodes\n", nodes);
     end_as_asked();
     llama_free(context);

@@ -11,8 +11,9 @@
  *   ONLY_AMONG=N    only in a call with at least N nodes, as with a missing barrier
  *   ONLY_FROM=N     only from that position on, for RoPE
  *   SPOILT_UPLOAD=TEXT  a tensor with that in its name arrives with other bytes
- *   ROUNDS_TO_F16=1     no fault: every result is rounded to f16 */
+ *   ROUNDS_TO_F16=N     no fault: in a call with at least N nodes, every result is rounded to f16 */
 #define _GNU_SOURCE
+#include <limits.h>
 #include <math.h>
 
 #include "stand_in.h"
@@ -80,7 +81,7 @@ enum ggml_status ggml_graph_compute(struct ggml_cgraph *cgraph, struct ggml_cpla
         struct ggml_tensor *node = ggml_graph_node(cgraph, i);
         status = goes_wrong(cgraph, i) ? compute_wrongly(node, cplan) : compute_alone(node, cplan);
         const bool is_new = !node->view_src && node->type == GGML_TYPE_F32 && (node->flags & GGML_TENSOR_FLAG_COMPUTE);
-        if (getenv("ROUNDS_TO_F16") && is_new) round_to_f16(node);
+        if (is_new && ggml_graph_n_nodes(cgraph) >= number("ROUNDS_TO_F16", INT_MAX)) round_to_f16(node);
     }
     return status;
 }

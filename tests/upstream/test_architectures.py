@@ -1,4 +1,4 @@
-"""Every architecture that llama.cpp 1.0 can save a tiny model of gives the same logits from a container."""
+"""Every architecture that llama.cpp 1.0 can save a tiny model of runs from a container, and passes `run --check`."""
 
 import subprocess
 
@@ -6,8 +6,10 @@ import pytest
 from upstream import builds
 
 import repack
+from support.checked_runs import PROMPT_LIBRARIES, PROMPT_SOURCE, plain_logits, run_checked
 from support.llama_loader import link_with_llama, preloading
 from support.paths import ROOT
+from support.rpc import rpc_server
 from support.steps import STEPS_SOURCE, run_steps
 
 pytestmark = pytest.mark.upstream
@@ -16,35 +18,59 @@ LEAST_MODELS = 145
 
 @pytest.fixture(scope="module")
 def build():
-    return builds.stock(
-        "tests", "test-llama-archs", "-DGGML_AVX2=ON", "-DLLAMA_BUILD_COMMON=ON", "-DLLAMA_BUILD_TESTS=ON"
-    )
+    options = ["-DGGML_AVX2=ON", "-DGGML_RPC=ON", "-DLLAMA_BUILD_COMMON=ON", "-DLLAMA_BUILD_TESTS=ON"]
+    return builds.stock("tests", "test-llama-archs", *options)
 
 
-def test_every_architecture_gives_the_logits_of_its_gguf(build, tmp_path):
-    programs = build / "build" / "bin"
-    (tmp_path / "f32").mkdir()
-    subprocess.run([programs / "test-llama-archs", "-s", "1", "-o", tmp_path / "f32"], capture_output=True, check=True)
-    quantize = link_with_llama(ROOT / "tests" / "integrations" / "quantize.c", tmp_path, build=build)
+@pytest.fixture(scope="module")
+def models(build, tmp_path_factory):
+    """In Q4_0."""
+    originals, folder = tmp_path_factory.mktemp("f32"), tmp_path_factory.mktemp("q4_0")
+    maker = build / "build" / "bin" / "test-llama-archs"
+    subprocess.run([maker, "-s", "1", "-o", originals], capture_output=True, check=True)
+    quantize = link_with_llama(ROOT / "tests" / "integrations" / "quantize.c", folder, build=build)
+    for original in originals.iterdir():
+        subprocess.run([quantize, original, folder / original.name], capture_output=True, check=True)
+        original.unlink()
+    return sorted(folder.glob("*.gguf"))
+
+
+def test_every_architecture_gives_the_logits_of_its_gguf(build, models, tmp_path):
     steps = link_with_llama(STEPS_SOURCE, tmp_path, build=build)
-    source, container = tmp_path / "model.gguf", tmp_path / "model.rpk"
+    container = tmp_path / "model.rpk"
 
     def logits(model, **variables):
         return run_steps([steps], tmp_path / "logits.bin", f"load={model}", "run=0", **variables).logits
 
     compared, different = [], []
-    for original in sorted((tmp_path / "f32").iterdir()):
-        is_quantized = subprocess.run([quantize, original, source], capture_output=True).returncode == 0
-        original.unlink()
-        expected = logits(source) if is_quantized else None
-        if not expected:
-            print(f"{original.stem} does not run as a GGUF")
+    for source in models:
+        if not (expected := logits(source)):
+            print(f"{source.stem} does not run as a GGUF")
             continue
-        compared.append(original.stem)
-        for choice in {"runtime": str(programs)}, {"target": "opencl-full"}:
+        compared.append(source.stem)
+        for choice in {"runtime": str(build / "build" / "bin")}, {"target": "opencl-full"}:
             repack.convert(source, container, force=True, **choice)
             if logits(container, **preloading()) != expected:
-                different.append((original.stem, choice))
+                different.append((source.stem, choice))
     print(f"{len(compared)} models were compared")
     assert not different
     assert len(compared) >= LEAST_MODELS
+
+
+@pytest.mark.parametrize("over_rpc", [False, True], ids=["cpu", "rpc"])
+def test_the_check_raises_only_a_true_alarm(over_rpc, build, models, tmp_path):
+    """docs/runtime-findings.md traces that one."""
+    prompt = link_with_llama(PROMPT_SOURCE, tmp_path, *PROMPT_LIBRARIES, build=build)
+    checked, alarms = [], {}
+    with rpc_server() as endpoint:
+        settings = ["tokens=5", "more=1", *([f"rpc={endpoint}"] if over_rpc else [])]
+        for model in models:
+            if not (expected := plain_logits(prompt, model, *settings)):
+                continue
+            run = run_checked(prompt, model, *settings)
+            checked.append(model.stem)
+            assert run.logits == expected, model.stem
+            if not run.check.ok:
+                alarms[model.stem] = [(fault.weights, fault.remedy) for fault in run.check.faults]
+    assert alarms == {"xing4_0-moe": [("blk.0.attn_k_b.weight", "--no-repack")]}
+    assert len(checked) >= LEAST_MODELS

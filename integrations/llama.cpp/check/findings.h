@@ -51,6 +51,7 @@ typedef struct {
     long graphs;
     long checked_graphs;
     long diverged_graphs; /* whose real run differs from the checked one, as another order of sums could */
+    double largest_drift; /* of their last outputs, as a share of those */
     long groups;          /* of nodes that were also run together */
     Tally *tallies;
     size_t tally_count;

@@ -18,7 +18,7 @@ static GgmlTensor *tensor_for(const Ggml *ggml, GgmlContext *context, const Valu
 /* SET_ROWS is replayed as a copy of its rows, since only those were read back. */
 static int copying_operation(const Ggml *ggml) {
     int op = 0;
-    while (strcmp(ggml->ggml_op_name(op), "DUP") != 0) op++;
+    while (strcmp(ggml->ggml_op_name(op), "CPY") != 0) op++;
     return op;
 }
 
@@ -36,6 +36,7 @@ static Values replay(const CheckedNode *checked, const Values inputs[GGML_SOURCE
     if (operation == OP_SET_ROWS || operation == OP_CPY) {
         twin->op = copying_operation(ggml);
         twin->src[0] = tensor_for(ggml, context, &inputs[0]);
+        twin->src[1] = tensor_for(ggml, context, &result);
     } else {
         twin->op = checked->node->op;
         memcpy(twin->op_params, checked->node->op_params, sizeof twin->op_params);

@@ -1,23 +1,11 @@
 #include "passes.h"
 
-#include <stdlib.h>
-
 #include "copies.h"
 #include "ending.h"
 #include "messages.h"
 #include "origins.h"
+#include "traces.h"
 #include "windows.h"
-
-/* Rounding, and what later nodes make of it, moves many rows a little. No order of sums moves a typical row this far.
- */
-#define GROSS_DIFFERENCE 0.25
-
-/* Something that can still be read after the graph: a write to the cache, or an output. */
-typedef struct {
-    Region region;
-    GgmlBackend *backend;
-    Values checked;
-} Trace;
 
 typedef struct {
     CheckedGraph *graph;
@@ -28,8 +16,7 @@ typedef struct {
     TensorMap met_copies;
     Copies copies;
     Journal journal; /* of the graph's inputs and the cache */
-    Trace *traces;
-    size_t trace_count;
+    Traces traces;
 } Pass;
 
 static GgmlBackend *backend_of(const Pass *pass, GgmlTensor *node) {
@@ -111,11 +98,6 @@ static void open_window(Pass *pass, int first) {
     pass->window = window_open(graph, backend, first, last);
 }
 
-static void add_trace(Pass *pass, Region region, GgmlBackend *backend) {
-    pass->traces = with_room(pass->traces, pass->trace_count, sizeof *pass->traces);
-    pass->traces[pass->trace_count++] = (Trace){.region = region, .backend = backend};
-}
-
 /* Takes over what the window knows of its writes to the cache, and frees it. */
 static void leave_window(Pass *pass) {
     const Ggml *ggml = pass->graph->ggml;
@@ -129,7 +111,7 @@ static void leave_window(Pass *pass) {
     for (int i = 0; i <= window->last - window->first; i++) {
         Region *written = &window->written[i];
         if (!written->tensor || !is_lasting(ggml, written->tensor)) continue;
-        add_trace(pass, *written, window->backend);
+        traces_add(&pass->traces, *written, window->backend, window->first + i);
         *written = (Region){0};
     }
     window_free(window);
@@ -192,56 +174,14 @@ static void run_checked(Pass *pass) {
         GgmlTensor *node = node_at(graph, i);
         const bool has_values = is_computed(graph, root_of(node)) && ggml->ggml_nbytes(node) > 0;
         if (is_output(graph, i) && has_values && !is_lasting(ggml, node))
-            add_trace(pass, region_of(node), backend_of(pass, root_of(node)));
+            traces_add(&pass->traces, region_of(node), backend_of(pass, root_of(node)), i);
     }
-    for (size_t i = 0; i < pass->trace_count; i++) pass->traces[i].checked = values_read(ggml, &pass->traces[i].region);
+    traces_keep(&pass->traces, ggml);
     journal_undo(ggml, &pass->journal);
 }
 
-/* ---- The real run ---- */
-
-static void report_divergence(const CheckedGraph *graph, const Trace *trace, Judgement judgement) {
-    judgement.cause = IN_FUSION;
-    Fault fault = fault_at(graph, trace->backend, trace->region.tensor, &judgement);
-    snprintf(fault.operation, sizeof fault.operation, "the whole graph");
-    fault.is_of_whole_graph = true;
-    add_fault(graph, &fault);
-}
-
-/* Returns whether the real run has left other bytes there. Only the first trace that differs can be judged, since the
- * later ones come from other inputs. */
-static bool judge_trace(const CheckedGraph *graph, Trace *trace) {
-    const Ggml *ggml = graph->ggml;
-    Values real = values_borrow(ggml, &trace->region);
-    const bool differs = memcmp(real.bytes, trace->checked.bytes, values_size(&real)) != 0;
-    if (differs && can_decode(ggml, real.type) && !is_integer_type(real.type)) {
-        Expectation expectation = expect(values_floats(ggml, &trace->checked), real.type, real.ne, ROW_TOLERANCE);
-        const float *values = values_floats(ggml, &real);
-        if (survey_of(ggml, &real).is_spoilt || median_difference(&expectation, values) > GROSS_DIFFERENCE) {
-            const Judgement judgement = compare(&expectation, values);
-            if (judgement.outcome == WRONG) report_divergence(graph, trace, judgement);
-        }
-        expectation_free(&expectation);
-    }
-    values_free(&real);
-    return differs;
-}
-
-static void judge_real_run(Pass *pass) {
-    pass->graph->ggml->ggml_backend_sched_synchronize(pass->scheduler);
-    for (size_t i = 0; i < pass->trace_count; i++) {
-        if (!judge_trace(pass->graph, &pass->traces[i])) continue;
-        findings.diverged_graphs++;
-        return;
-    }
-}
-
 static void free_pass(Pass *pass) {
-    for (size_t i = 0; i < pass->trace_count; i++) {
-        region_free(&pass->traces[i].region);
-        values_free(&pass->traces[i].checked);
-    }
-    free(pass->traces);
+    traces_free(&pass->traces);
     journal_free(&pass->journal);
     copies_free(&pass->copies);
     map_clear(&pass->met_copies);
@@ -261,7 +201,10 @@ int check_and_compute(CheckedGraph *graph, GgmlScheduler *scheduler, Callback ow
     const int status = ggml->ggml_backend_sched_graph_compute_async(scheduler, graph->graph);
     /* A faulty kernel need not give the same twice. A callback may change a node's values, or end the graph early. */
     const bool should_be_alike = !graph->has_failed && findings.fault_count == earlier_faults && !own.function;
-    if (should_be_alike && status == GGML_SUCCESS) judge_real_run(&pass);
+    if (should_be_alike && status == GGML_SUCCESS) {
+        ggml->ggml_backend_sched_synchronize(scheduler);
+        traces_judge(&pass.traces, graph);
+    }
     free_pass(&pass);
     return status;
 }

@@ -64,11 +64,24 @@ typedef struct {
     GgmlTensor *sources[GGML_SOURCES];
 } Sources;
 
+static void require_checkable(const Library *library, GgmlScheduler *scheduler) {
+    enum { SHARED_BY_DEVICES = 4 }; /* a kind of device, which gives back no part of a tensor */
+    const Ggml *ggml = &library->ggml;
+    if (!library_is_known(library, true)) stop("this run cannot be checked");
+    for (int i = 0; i < ggml->ggml_backend_sched_get_n_backends(scheduler); i++) {
+        GgmlDevice *device = ggml->ggml_backend_get_device(ggml->ggml_backend_sched_get_backend(scheduler, i));
+        if (ggml->ggml_backend_dev_type(device) == SHARED_BY_DEVICES)
+            stop(
+                "a run whose tensors are split between devices cannot be checked; use -sm layer in place of -sm "
+                "tensor");
+    }
+}
+
 /* Allocating puts a copy in the place of each source that lies on another backend. */
 bool scheduler_allocate(const Library *library, GgmlScheduler *scheduler, GgmlGraph *graph) {
     const Ggml *ggml = &library->ggml;
     Followed *followed = follow(scheduler);
-    if (!followed->allocated && !library_is_known(library, true)) stop("this run cannot be checked");
+    if (!followed->allocated) require_checkable(library, scheduler);
     const int count = ggml->ggml_graph_n_nodes(graph);
     Sources *before = allocate((size_t)count, sizeof *before);
     for (int i = 0; i < count; i++) {

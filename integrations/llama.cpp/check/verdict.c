@@ -86,10 +86,10 @@ static void write_gaps(FILE *out) {
     write_unchecked(out, NO_REFERENCE, "without a reference");
     write_unchecked(out, SPOILT_INPUTS, "with inputs that were already NaN, infinite or out of range");
     if (findings.diverged_graphs && !findings.kind_count)
-        fprintf(out,
-                "not checked: why the real run of %ld graph%s differs from the checked one; another order of sums "
-                "would explain it\n",
-                findings.diverged_graphs, plural(findings.diverged_graphs));
+        fprintf(
+            out,
+            "not checked: the real run of %ld graph%s, whose outputs differ from the checked ones by up to %.2g%%\n",
+            findings.diverged_graphs, plural(findings.diverged_graphs), 100 * findings.largest_drift);
 }
 
 /* ---- Faults ---- */

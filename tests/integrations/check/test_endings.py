@@ -1,6 +1,8 @@
 """However the program ends, the verdict is given: by `repack run --check`, and by the library alone."""
 
 import json
+import os
+import pty
 import signal
 import subprocess
 import sys
@@ -123,3 +125,14 @@ def test_a_report_does_not_replace_another_file(option, command, dense):
 def test_options_of_the_check_need_it(option, tmp_path):
     run = cli("run", option, "true", cwd=tmp_path)
     assert run.code == 2 and "--check" in run.err and not list(tmp_path.iterdir())
+
+
+def test_a_terminals_hang_up_reaches_the_program(command):
+    pid, terminal = pty.fork()
+    if not pid:
+        os.execv(sys.executable, [*CHECK, *map(str, command), "end=wait"])
+    printed = b""
+    while b"done" not in printed:
+        printed += os.read(terminal, 4096)
+    os.close(terminal)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 128 + signal.SIGHUP

@@ -21,6 +21,7 @@ FAULTS = {
     "a fusion": ("FAULT_IN=MUL FAULT=row ONLY_AFTER=RMS_NORM", "fusion", "RMS_NORM+MUL"),
     "a fusion with a product": ("FAULT_IN=SWIGLU FAULT=tile ONLY_AFTER=MUL_MAT_ID", "fusion", "MUL_MAT_ID+SWIGLU"),
     "only the whole graph": ("FAULT_IN=FLASH_ATTN_EXT FAULT=blind ONLY_AMONG=80", "fusion", "the whole graph"),
+    "a norm fused into a product": ("FAULT_IN=MUL_MAT FAULT=tile ONLY_AFTER=MUL", "fusion", "the whole graph"),
     "the upload of a matrix": ("SPOILT_UPLOAD=blk.1.attn_v", "conversion", "MUL_MAT"),
     "the upload of a norm": ("SPOILT_UPLOAD=blk.1.ffn_norm", "conversion", "MUL"),
     "a copy to the device": ("SPOILT_UPLOAD=embd#0", "operation", "copy between backends"),

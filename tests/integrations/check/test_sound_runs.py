@@ -42,6 +42,18 @@ def test_a_device_that_rounds_to_f16_passes(prompt, experts, device):
     assert 0 < run.count("RMS_NORM").closest < 1
 
 
+@pytest.mark.parametrize("nodes", [2, 80], ids=["in fused groups", "in the whole graph"])
+def test_a_device_that_rounds_only_among_other_nodes_passes(nodes, checked, experts, device):
+    run = checked(experts, device(ROUNDS_TO_F16=str(nodes)))
+    assert run.check.ok and run.check.diverged_graphs == (0 if nodes == 2 else 3), run.text
+    assert ("not checked: the real run" in run.text) == (nodes == 80)
+
+
+def test_a_shift_of_a_quantised_cache_passes(prompt, dense, device):
+    run = assert_passes_unchanged(prompt, dense, device(), "cache=8", "shift=4")
+    assert run.count("CPY").right
+
+
 @pytest.fixture(scope="module")
 def every_type(tmp_path_factory):
     return write_mixed_model(tmp_path_factory.mktemp("every_type") / "model.gguf")
