@@ -52,7 +52,7 @@ typedef struct {
 } Scanner;
 
 /* Puts the cause in `error`, and returns false. */
-#ifdef __GNUC__
+#if defined(__GNUC__) && !defined(_WIN32) /* where GCC would check for an older printf, without %zu */
 __attribute__((format(printf, 2, 3)))
 #endif
 bool rpk_fail(rpk_error *error, const char *format, ...);

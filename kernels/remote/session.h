@@ -1,5 +1,6 @@
 /* The far end of a link. The program that includes this defines PROGRAM and PROTOCOL first, and then handle_request. */
 #define _POSIX_C_SOURCE 200809L
+#define _DARWIN_C_SOURCE /* or macOS would hide all else, such as the number of cores */
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdint.h>
