@@ -1,7 +1,8 @@
 /* repack-agent: serves this machine's OpenCL devices to `repack --via`, over stdin and stdout.
  *
  *   Linux    cc -std=c99 -O2 agent.c -o repack-agent -ldl -pthread
- *   Android  $NDK/toolchains/llvm/prebuilt/$HOST/bin/clang --target=aarch64-linux-android24 -O2 agent.c -o repack-agent
+ *   Android  $NDK/toolchains/llvm/prebuilt/$HOST/bin/clang --target=aarch64-linux-android24 -O2 \
+ *                -Wl,-z,max-page-size=16384 agent.c -o repack-agent
  *   Windows  x86_64-w64-mingw32-gcc -O2 agent.c -o repack-agent.exe
  *
  * Usage: repack-agent [OPENCL_LIBRARY]

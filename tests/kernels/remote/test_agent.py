@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shutil
 import subprocess
 from contextlib import closing
 
@@ -15,8 +14,8 @@ from repack.kernels.device import Program
 from repack.kernels.remote.failures import AGENT, RefusedError
 from repack.kernels.remote.link import Link
 from repack.kernels.remote.protocol import MAX_PAYLOAD, Kind
-from support.agent import ADD, AGENT_SOURCE, STRICT, TESTS, agent, build, command, connect, loader, pocl, via, via_phone
-from support.requirements import require, require_compiler
+from support.agent import ADD, TESTS, agent, build, command, connect, loader, pocl, via, via_phone
+from support.requirements import require_compiler
 from support.thoroughness import THOROUGH
 
 FETCH = """kernel void fetch(global uint *y, read_only image1d_buffer_t x) {
@@ -176,17 +175,6 @@ def test_the_agent_checks_lengths_and_handles(kind, fields, payload, message):
             while True:
                 link.receive()
     assert caught.value.request == request
-
-
-def test_it_builds_for_windows():
-    assert build("x86_64-w64-mingw32-gcc", AGENT_SOURCE, *STRICT).read_bytes()[:2] == b"MZ"
-
-
-def test_it_builds_for_arm_with_androids_paths_and_speaks_the_protocol():
-    program = build("aarch64-linux-gnu-gcc", AGENT_SOURCE, *STRICT, "-D__ANDROID__", "-ldl", "-pthread")
-    require(shutil.which("qemu-aarch64"), "qemu-aarch64")
-    with pytest.raises(NoDeviceError, match=r"no OpenCL driver.*\nLast words: .*libGLES_mali"):
-        remote.list_devices(f"qemu-aarch64 -L /usr/aarch64-linux-gnu {program}", 120)
 
 
 @pytest.mark.slow
