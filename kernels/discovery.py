@@ -35,6 +35,8 @@ _NEWER_DRIVER = (
     "install a newer driver; for the CPU that is Debian's pocl-opencl-icd or conda-forge's pocl, since the PoCL of"
     " repack's `pocl` extra does not know recent processors"
 )
+# They show a GPU a second time, and may claim more memory for it than its own driver does.
+_LAYERS_ON_DIRECT3D = ("OpenCLOn12", "Dozen")
 Found = list[tuple[DeviceInfo, Callable[[], Driver]]]
 
 
@@ -47,8 +49,10 @@ def _find(api: str) -> Found | None:
             from repack.kernels.opencl.device import find
         else:
             from repack.kernels.vulkan.device import find
-    except ImportError:
+    except ModuleNotFoundError:
         return None
+    except (ImportError, OSError):  # the package is there, and a library of the system's that it needs is not
+        return []
     return find()
 
 
@@ -125,10 +129,15 @@ def is_wanted(info: DeviceInfo, index: int, wanted: int | str | None) -> bool:
     return text.lower() in f"{info.platform} {info.name}".lower()
 
 
-def merit(info: DeviceInfo) -> tuple[int, bool, int]:
-    """A GPU before all else, then one with memory of its own, then the one with the most."""
-    rank = ("cpu", "other", "gpu").index(info.type)
-    return rank, not info.shares_host_memory, 0 if info.type == "cpu" else info.memory
+def merit(info: DeviceInfo) -> tuple[int, ...]:
+    """A GPU before all else, then a vendor's own driver, then memory of its own, then the most memory.
+
+    Last, of two drivers for one GPU, the one with more of the optional instructions.
+    """
+    rank, is_native = ("cpu", "other", "gpu").index(info.type), info.platform not in _LAYERS_ON_DIRECT3D
+    if info.type == "cpu":
+        return rank, is_native, not info.shares_host_memory
+    return rank, is_native, not info.shares_host_memory, info.memory, len(info.features)
 
 
 def ranked(infos: Sequence[DeviceInfo], api: str, wanted: int | str | None, first_index: int = 0) -> list[int]:

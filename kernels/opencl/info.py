@@ -25,6 +25,7 @@ _NVIDIA_CAPABILITY_MAJOR = 0x4000
 _NVIDIA_CAPABILITY_MINOR = 0x4001
 _TYPE_CPU, _TYPE_GPU = 2, 4
 _ROUND_TO_NEAREST, _ROUND_TO_ZERO = 4, 8
+_NVIDIA_PLATFORM = "NVIDIA CUDA"
 
 
 def _device_type(bits: int) -> str:
@@ -37,7 +38,9 @@ def describe(platform: str, text: Callable[[int], str], number: Callable[[int], 
     name, type_bits = text(_NAME).strip(), number(_TYPE)
     roundings = number(_SINGLE_FP_CONFIG) & (_ROUND_TO_NEAREST | _ROUND_TO_ZERO)
     capability = (0, 0)
-    if "cl_nv_device_attribute_query" in extensions:
+    # PoCL's CUDA driver has the extension too, but declares too old a PTX for these instructions, and lacks NVIDIA's
+    # compiler options.
+    if platform.strip() == _NVIDIA_PLATFORM and "cl_nv_device_attribute_query" in extensions:
         capability = (number(_NVIDIA_CAPABILITY_MAJOR), number(_NVIDIA_CAPABILITY_MINOR))
     features = {
         "dot_khr": "cl_khr_integer_dot_product" in extensions and text(_VERSION).startswith("OpenCL 3."),

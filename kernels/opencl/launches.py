@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
@@ -12,8 +13,16 @@ import pyopencl as cl
 _Pair = ctypes.c_size_t * 2
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_uint32
 
-# The loader that pyopencl uses, whose wheels bring their own. Windows does not search a library's dependencies.
-_enqueue = ctypes.CDLL("OpenCL" if sys.platform == "win32" else cl._cl.__file__).clEnqueueNDRangeKernel
+
+def _loader() -> str:
+    """Name a library that leads to the OpenCL loader which pyopencl uses. Its wheels bring their own."""
+    if sys.platform == "win32":  # which does not search a library's dependencies
+        of_the_wheel = Path(cl.__file__).parents[1].glob("pyopencl.libs/opencl-*.dll")
+        return str(next(of_the_wheel, "OpenCL"))
+    return str(cl._cl.__file__)
+
+
+_enqueue = ctypes.CDLL(_loader()).clEnqueueNDRangeKernel
 _enqueue.argtypes = [_POINTER, _POINTER, _COUNT, _Pair, _Pair, _Pair, _COUNT, _POINTER, _POINTER]
 _enqueue.restype = ctypes.c_int32
 
