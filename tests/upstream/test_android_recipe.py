@@ -47,7 +47,7 @@ def test_the_runner_links_and_the_build_takes_the_layouts_of_its_target(cpu, ndk
     without_other_targets = "ggml-base/fast ggml-cpu/fast ggml/fast"
     ndk.run(f"{build} -DCMAKE_BUILD_TYPE=None", ROOT, TARGETS=without_other_targets, **variables)
     (link_of_llama_cli,) = (home / "llama-android" / "build").rglob("llama-cli.dir/link.txt")
-    needs = ["max-page-size=16384", "ggml/src/ggml-opencl/libggml-opencl.a", "libOpenCL.so"]
+    needs = ["max-page-size=16384", "ggml/src/ggml-opencl/libggml-opencl.a", "-lOpenCL"]
     assert all(words in link_of_llama_cli.read_text() for words in needs)
 
     (tmp_path / "runner.c").write_text(command("agent", "--ggml").out)
