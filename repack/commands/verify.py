@@ -20,6 +20,19 @@ from repack.verification.options import VerifyOptions
 from repack.verification.reports import Failure, Verification
 
 
+def _check_gguf(options: VerifyOptions, progress: Progress | None) -> Verification:
+    from repack.storage.source import Source
+    from repack.verification.selection import chosen_records
+    from repack.verification.stored.health import check_plain_gguf
+    from repack.verification.summary import summarize
+
+    model = Source(options.path)
+    chosen = chosen_records(model.records, options, lambda record: record.name)
+    report = summarize(check_plain_gguf(model, options, chosen, progress))
+    conclusion = "It has no holes, NaNs or infinities. A GGUF has no digests, so other damage would not show."
+    return dataclasses.replace(report, conclusion=conclusion if report.ok else None)
+
+
 def _check_container(options: VerifyOptions, pool: Pool | None, progress: Progress | None) -> Verification:
     # Late, so that the pool's processes load their modules at the same time as this one.
     from repack.storage.container import Container
@@ -33,6 +46,8 @@ def _check_container(options: VerifyOptions, pool: Pool | None, progress: Progre
     except DamagedError as error:
         return unopened(options, Failure("bytes", message_of(error)))
     except IsGgufError as error:
+        if options.checksums_only:
+            return _check_gguf(options, progress)
         raise InputError(message_of(error) + ", or check your own ggml build on it with " + option("runtime")) from None
     with container:
         records = container.manifest.records

@@ -12,7 +12,7 @@ from repack.execution.progress import Meter, Progress
 from repack.execution.threads import in_order
 from repack.execution.workplace import Workplace
 from repack.formats.container.records import Record
-from repack.formats.errors import DamagedError, DriverError, NoDeviceError, OutputError, UsageError
+from repack.formats.errors import DamagedError, DriverError, NoDeviceError, OutputError
 from repack.formats.messages import invocation, message_of, option
 from repack.kernels.ggml.calls import Where
 from repack.kernels.ggml.device import DeclinedError, GgmlDevice
@@ -35,12 +35,6 @@ from repack.verification.selection import chosen_records
 from repack.verification.stored.container import StoredChecks
 from repack.verification.stored.health import check_plain_gguf
 from repack.verification.summary import summarize, turned_away, unopened
-
-
-def _refuse_options_for_containers(options: VerifyOptions) -> None:
-    if options.source or options.expect:
-        argument = option("source" if options.source else "expect")
-        raise UsageError(f"{options.path}: is a plain GGUF, and " + argument + " is about a container; drop it")
 
 
 def _kind_of_record(model: ModelFile, record: Record) -> Hashable:
@@ -185,7 +179,6 @@ def verify_in_runtime(options: VerifyOptions, progress: Progress | None) -> Veri
         chosen = chosen_records(model.records, options, partial(_kind_of_record, model))
         device = cleanup.enter_context(Workplace(options.on)).ggml()
         if isinstance(model.file, Source):
-            _refuse_options_for_containers(options)
             findings = check_plain_gguf(model.file, options, chosen, progress)
         else:
             stored = StoredChecks(model.file, options, chosen)

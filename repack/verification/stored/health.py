@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from repack.execution.progress import Meter, Progress
 from repack.formats.container.records import Record
+from repack.formats.errors import UsageError
+from repack.formats.messages import option
 from repack.storage.health import Damage, Hole, read_and_diagnose
 from repack.storage.source import Source
 from repack.verification.findings import Findings, TensorFindings
@@ -24,6 +26,9 @@ def check_plain_gguf(
     model: Source, options: VerifyOptions, chosen: Sequence[Record], progress: Progress | None
 ) -> Findings:
     """Check a GGUF's health. It has no digests, so that is all that the host can check."""
+    if options.source or options.expect:
+        argument = option("source" if options.source else "expect")
+        raise UsageError(f"{options.path}: is a plain GGUF, and " + argument + " is about a container; drop it")
     findings = Findings(
         options,
         model.header,
