@@ -19,6 +19,28 @@ F = TypeVar("F", bound=Callable[..., Any])
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) *((?P<prefix>[kmgt])(?P<binary>i)?)?b?", re.I)
 _SHAPE = re.compile(r"\d{1,12}(x\d{1,12}){1,2}", re.I)
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
+_USES = {
+    "To ship a model": {
+        "convert": "Once, to make a container; for llama.cpp, with --runtime.",
+        "verify": "Before a release, to prove this model on this device.",
+        "run": "To start your unpatched llama.cpp on a container.",
+        "inspect": "To see a file's tensors, layouts and size on a device.",
+        "restore": "To get the GGUF back from a container.",
+    },
+    "To find out what is wrong": {
+        "run --check": "When a model writes garbage, in front of that command.",
+        "replay": "To try a failure that it saved, without the model.",
+        "selftest": "To try a device and its driver when you have no model.",
+        "devices": "To see which devices there are, and their names.",
+    },
+    "To use the kernels in a program of your own": {
+        "kernels": "To get the OpenCL sources that a container needs.",
+        "bench": "To time them, also beside your llama.cpp's.",
+    },
+    "To reach a device that has no Python": {
+        "agent": "To get the C program for --via, or for --runtime.",
+    },
+}
 
 
 def _options(*options: Callable[[F], F]) -> Callable[[F], F]:
@@ -33,6 +55,7 @@ def _options(*options: Callable[[F], F]) -> Callable[[F], F]:
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, on failure too.")
 _force = click.option("--force", is_flag=True, help="Replace an existing output.")
 _portable = click.option("--portable", is_flag=True, help="Use plain dot products and buffers, to bisect a fault.")
+_tune = click.option("--tune", is_flag=True, help="Choose kernels by timing them on the device, not by rule alone.")
 _require_gpu = click.option("--require-gpu", is_flag=True, help="Exit 4 unless kernels run on a GPU.")
 _junit = click.option("--junit", "junit_file", metavar="FILE", help="Also write the result as JUnit XML.")
 _link = _options(
@@ -117,11 +140,16 @@ class _Command(click.Command):
 class _Commands(click.Group):
     command_class = _Command
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for job, uses in _USES.items():
+            with formatter.section(job):
+                formatter.write_dl(list(uses.items()))
+
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.option("--version", is_flag=True, is_eager=True, expose_value=False, callback=_version, help="Show the version.")
 def commands() -> None:
-    """Rewrite a GGUF model into the layouts that GPU kernels read, and prove them right on the device.
+    """Rewrite a GGUF model into the layouts that kernels read, and prove them right on the device.
 
     Exit codes: 0 done, 1 verification failed, 2 wrong usage, 3 bad input, 4 no usable device, 5 cannot write,
     6 the driver failed.
@@ -322,6 +350,7 @@ def devices(as_json: bool, **arguments: Any) -> int:
 @click.option("--own-device", metavar="D", help="With --runtime, whose device --device then names: the one for repack.")
 @_require_gpu
 @_portable
+@_tune
 @_json
 def bench(as_json: bool, **arguments: Any) -> int:
     """Time the kernels, on a container's shapes or on standard ones.
@@ -336,10 +365,18 @@ def bench(as_json: bool, **arguments: Any) -> int:
 @commands.command()
 @click.argument("path", metavar="FILE")
 @click.option("-o", "--output", "folder", metavar="DIR", required=True, help="The folder to write to.")
+@click.option("--launches", is_flag=True, help="Also write all that the library would launch on the device, and how.")
+@click.option("--tokens", type=int, default=512, metavar="N", help="The largest batch that launches.json covers [512].")
+@_device
+@_portable
+@_tune
 @_force
 @_json
 def kernels(as_json: bool, **arguments: Any) -> int:
-    """Write the OpenCL sources that a container needs."""
+    """Write the OpenCL sources that a container needs.
+
+    --device, --via, --portable and --tune each imply --launches.
+    """
     files = repack.export_kernels(**arguments)
     return console.show({"files": files}, map(str, files), as_json)
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import repack
+from repack.cli.main import commands
 from support.commands import Run, cli, command
 from support.containers import names_in, small_model
 from support.gguf_files import write_gguf
@@ -189,3 +190,8 @@ def test_a_report_that_cannot_be_written_is_no_pass():
     with open("/dev/full", "w") as full:
         done = subprocess.run([*REPACK, "inspect", "model.gguf", "--json"], stdout=full, stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr.count(b"\n")) == (5, 1)
+
+
+def test_the_help_lists_every_command_under_a_job():
+    jobs = command("--help").out.split("\nTo ")[1:]
+    assert {line.split()[0] for job in jobs for line in job.splitlines()[1:] if line} == set(commands.commands)

@@ -10,6 +10,7 @@ import gguf
 import repack
 from support.llama_loader import built_folder, environment_with, link_with_llama, preloading
 from support.paths import ROOT
+from support.tiny_models import Tiny, write_model
 
 PROMPT_SOURCE = ROOT / "tests" / "integrations" / "prompt.c"
 PROMPT_LIBRARIES = ("-lllama", "-lggml", "-lggml-base")
@@ -61,3 +62,12 @@ def with_changed_tensors(source, path, change):
     change({tensor.name: tensor.data for tensor in reader.tensors})
     reader.data.flush()
     return path
+
+
+def write_loud_model(path):
+    """Its sums pass the limit of f16, as those of some real models do."""
+
+    def amplify(tensors):
+        tensors["blk.0.ffn_norm.weight"][:] *= 250
+
+    return with_changed_tensors(write_model(path, Tiny("llama", "smollm")), path, amplify)

@@ -10,7 +10,6 @@ from support.checked_runs import PROMPT_LIBRARIES, PROMPT_SOURCE, plain_logits, 
 from support.llama_loader import link_with_llama, preloading
 from support.paths import ROOT
 from support.rpc import rpc_server
-from support.steps import STEPS_SOURCE, run_steps
 
 pytestmark = pytest.mark.upstream
 LEAST_MODELS = 145
@@ -35,12 +34,16 @@ def models(build, tmp_path_factory):
     return sorted(folder.glob("*.gguf"))
 
 
-def test_every_architecture_gives_the_logits_of_its_gguf(build, models, tmp_path):
-    steps = link_with_llama(STEPS_SOURCE, tmp_path, build=build)
+@pytest.fixture(scope="module")
+def prompt(build, tmp_path_factory):
+    return link_with_llama(PROMPT_SOURCE, tmp_path_factory.mktemp("prompt"), *PROMPT_LIBRARIES, build=build)
+
+
+def test_every_architecture_gives_the_logits_of_its_gguf(build, prompt, models, tmp_path):
     container = tmp_path / "model.rpk"
 
     def logits(model, **variables):
-        return run_steps([steps], tmp_path / "logits.bin", f"load={model}", "run=0", **variables).logits
+        return plain_logits(prompt, model, "tokens=5", "more=1", **variables)
 
     compared, different = [], []
     for source in models:
@@ -58,9 +61,8 @@ def test_every_architecture_gives_the_logits_of_its_gguf(build, models, tmp_path
 
 
 @pytest.mark.parametrize("over_rpc", [False, True], ids=["cpu", "rpc"])
-def test_the_check_raises_only_a_true_alarm(over_rpc, build, models, tmp_path):
+def test_the_check_raises_only_a_true_alarm(over_rpc, prompt, models):
     """docs/runtime-findings.md traces that one."""
-    prompt = link_with_llama(PROMPT_SOURCE, tmp_path, *PROMPT_LIBRARIES, build=build)
     checked, alarms = [], {}
     with rpc_server() as endpoint:
         settings = ["tokens=5", "more=1", *([f"rpc={endpoint}"] if over_rpc else [])]

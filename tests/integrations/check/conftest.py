@@ -11,8 +11,9 @@ from support.checked_runs import (
     PROMPT_SOURCE,
     link_preloadable,
     run_checked,
-    with_changed_tensors,
+    write_loud_model,
 )
+from support.llama_cpp import llama_cpp
 from support.llama_loader import built_folder, link_with_llama, link_with_unpatched_llama
 from support.rpc import rpc_server
 from support.tiny_models import Tiny, write_model
@@ -31,6 +32,7 @@ def prompt(folder):
 @pytest.fixture(scope="session")
 def conda_prompt(tmp_path_factory):
     """It has Vulkan and BLAS. Unlike the stock build it is optimised, and so does not abort on NaN."""
+    llama_cpp("lib/libggml-vulkan.so")
     return link_with_unpatched_llama(PROMPT_SOURCE, tmp_path_factory.mktemp("conda"), *PROMPT_LIBRARIES)
 
 
@@ -50,13 +52,8 @@ def experts(folder):
 
 
 @pytest.fixture(scope="session")
-def loud(dense, folder):
-    """Its sums pass the limit of f16, as those of some real models do."""
-
-    def amplify(tensors):
-        tensors["blk.0.ffn_norm.weight"][:] *= 250
-
-    return with_changed_tensors(dense, folder / "loud.gguf", amplify)
+def loud(folder):
+    return write_loud_model(folder / "loud.gguf")
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Each kind of fault is named as the cause, and nothing else is blamed."""
 
+import re
 import shlex
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import repack
 from support.checked_runs import plain_logits, run_checked, with_changed_tensors
+from support.commands import command
 
 # The settings of faulty_backend.c, with the cause and the operation that the verdict must name.
 FAULTS = {
@@ -129,6 +131,10 @@ class TestFiles:
         (tmp_path / "model.gguf").write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
         run = checked(tmp_path / "model.gguf")
         assert [fault.cause for fault in run.check.faults] == ["file"] and "unfinished download" in run.text
+        advised = shlex.split(re.search(r"repack (verify .*) lists", run.text)[1])
+        listed = command(*advised)
+        assert listed.code == 1 and "are all zero" in listed.out
+        assert command("verify", dense, "--checksums-only").code == 0
 
 
 class TestReplay:
