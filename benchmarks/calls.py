@@ -62,10 +62,13 @@ def of_torch(x: np.ndarray) -> dict[str, float]:
     }
 
 
-def without_out(queue: cl.CommandQueue, matrices: list[repack.DeviceMatrix], x: np.ndarray) -> dict[str, float]:
+def other_calls(queue: cl.CommandQueue, matrices: list[repack.DeviceMatrix], x: np.ndarray) -> dict[str, float]:
     pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
     pooled, plain = cl.array.to_device(queue, x, allocator=pool), cl.array.to_device(queue, x)
+    out = matrices[0].multiply(plain)
+    prepared = [matrix.prepare(plain, out=out) for matrix in matrices]
     return {
+        "prepared": microseconds(lambda copy: prepared[copy](), queue.finish),
         "with a pool": microseconds(lambda copy: matrices[copy].multiply(pooled), queue.finish),
         "with neither": microseconds(lambda copy: matrices[copy].multiply(plain), queue.finish),
     }
@@ -83,7 +86,7 @@ def print_calls(queue: cl.CommandQueue) -> None:
             times = {name: 1e6 * value for name, value in seconds.items()}
             if shape == MATRIX:
                 x = np.random.default_rng(0).standard_normal((timing.tokens, shape[-1]), np.float32)
-                times |= without_out(queue, matrices, x) | of_torch(x)
+                times |= other_calls(queue, matrices, x) | of_torch(x)
             print(shape, f"N={timing.tokens}:", "; ".join(f"{name} {value:.1f} µs" for name, value in times.items()))
 
 

@@ -1,4 +1,4 @@
-"""Times every product in every shape of launch, on an NVIDIA GPU with tensor cores. fit_costs.py takes the results.
+"""Times the products, with every way to split K, on an NVIDIA GPU with tensor cores. fit_costs.py takes the results.
 
 python benchmarks/every_launch.py RESULTS.jsonl [--compile-only]
 """
@@ -13,13 +13,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from repack.benchmark import method
 from repack.benchmark.timing import Workload
 from repack.execution.options import DEFAULT_TIMEOUT
+from repack.formats.arrays import Array
 from repack.formats.geometry import Dims, Region, bank_dims
 from repack.formats.layouts import LAYOUTS
 from repack.kernels import discovery
 from repack.kernels.device import Driver
-from repack.kernels.opencl.products import MatVec
 from repack.kernels.spec import Part, Product
 from repack.kernels.suite import Suite
 from repack.kernels.tuning import brief_seconds
@@ -32,7 +33,7 @@ BANKS = [(128, 768, 2048), (128, 2048, 768), (64, 1024, 2048), (32, 512, 1024)]
 OTHER_LAYOUTS = ["trans4.q4_0", "moe.q8_0", "trans4.mxfp4", "trans4.iq4_xs", "trans4.q2_k"]
 # The kinds of device that one GPU stands in for, by the features that they lack.
 KINDS = {"tensor cores": set(), "dp4a": {"mma"}, "plain": {"mma", "dot_ptx"}}
-HOPELESS = {"tensor cores": 2.2, "dp4a": 5.0, "plain": 5.0}  # times the least estimate
+HOPELESS = {"tensor cores": 2.2, "dp4a": 2.5, "plain": 3.0}  # times the least estimate
 COMPILERS = 15  # processes
 
 
@@ -80,17 +81,20 @@ def candidates(suite: Suite, kind: str, part: Part, positions: int) -> Iterator[
     offered = [product for product in suite.products(part, routed) if not product.reads_image]
     limit = HOPELESS[kind] * min(product.cost(suite, part, positions, routed) for product in offered)
     for product in offered:
-        launches = product.other_launches(suite, part) or [product]
-        if isinstance(product, MatVec):  # its rows for a work-group are tried only where it is at home
-            is_at_home = kind != "plain" and (positions <= 16 if routed else positions == product.tile_tokens)
-            launches = [product, *launches] if is_at_home else [product]
+        launches = product.other_launches(suite, part) if hasattr(product, "splits") else [product]
         yield from (launch for launch in launches if launch.cost(suite, part, positions, routed) < limit)
+
+
+def random_picks(workload: Workload, tokens: int) -> Array:
+    """Not the even ones of `bench`, which fill tiles to the brim as no router does."""
+    votes = workload.rng.random((tokens, workload.dims.experts))
+    return votes.argsort(axis=1)[:, : method.PICKS]
 
 
 def measure(workload: Workload, suites: dict[str, Suite]) -> Iterator[dict[str, Any]]:
     parts = itertools.cycle(workload.parts)
     for tokens in TOKENS:
-        ids = workload.picks(tokens)
+        ids = random_picks(workload, tokens)
         operands = itertools.cycle(workload.operands(ids))
         for kind, suite in suites.items():
             for product in candidates(suite, kind, workload.parts[0], ids.size):
@@ -103,7 +107,6 @@ def measure(workload: Workload, suites: dict[str, Suite]) -> Iterator[dict[str, 
                     "positions": ids.size,
                     "product": product.name,
                     "splits": getattr(product, "splits", None),
-                    "group_rows": product.group_rows if isinstance(product, MatVec) else None,
                     "nanoseconds": round(1e9 * seconds),
                 }
 
