@@ -12,6 +12,7 @@ from support.checked_runs import PROMPT_LIBRARIES, link_preloadable, plain_logit
 from support.llama_loader import built_folder, link_with_llama
 from support.paths import ROOT
 from support.rpc import rpc_server
+from support.thoroughness import usually
 
 REPORTED_FAULTS = ROOT / "tests" / "support" / "reported_faults.c"
 CONVERSATION = Path(__file__).with_name("conversation.c")
@@ -50,7 +51,7 @@ REPORTS = {
     17089: Report(("product", "MUL_MAT_ID"), "experts"),
     25464: Report(("product", "MUL_MAT"), "dense"),
     21638: Report(("conversion", "MUL_MAT"), Model(), turns="16 1 16"),
-    3964: Report(("fusion", "the whole graph"), Model(), is_in_the_program=True),
+    3964: Report(("operation", "GET_ROWS"), Model(), is_in_the_program=True),
     25698: Report(("conversion", "MUL_MAT_ID"), "experts"),
     7904: Report(("operation", ATTENTION), Model(), turns="16 5"),
     19115: Report(("operation", ATTENTION), Model(heads=6)),
@@ -69,6 +70,7 @@ REPORTS = {
     12957: Report(MISSED, Model("glm4", rotated=32), converted_as=Model("glm4")),
     8227: Report(MISSED, Model("gemma2", window=8), converted_as=Model("gemma2", window=4096)),
 }
+LIKE_OTHERS = {25464, 25698, 19115, 2830, 28113, 13101, 12373, 12957, 8227}
 
 
 def mamba_shapes(width):
@@ -179,7 +181,7 @@ def differ_clearly(logits, sound):
     return np.linalg.norm(logits - sound) > 0.02 * np.linalg.norm(sound)
 
 
-@pytest.mark.parametrize("number", REPORTS)
+@pytest.mark.parametrize("number", usually(REPORTS.keys() - LIKE_OTHERS, of=REPORTS))
 def test_the_verdict_on_a_report(number, run_report):
     sound = run_report(run_checked, number, is_planted=False)
     assert sound.check.ok, sound.text
