@@ -2,11 +2,34 @@
 // The host defines GRID_WIDTH, the weights of an entry, and GRID_ENTRIES, which it takes from the gguf package.
 
 #if GRID_WIDTH == 8
-constant uint2 GRID[] = {GRID_ENTRIES};
-uint8 grid_entries(uint4 at) { return (uint8)(GRID[at.x], GRID[at.y], GRID[at.z], GRID[at.w]); }
+typedef uint2 GridEntry;
 #else
-constant uint GRID[] = {GRID_ENTRIES};
-uint4 four_grid_entries(uint4 at) { return (uint4)(GRID[at.x], GRID[at.y], GRID[at.z], GRID[at.w]); }
+typedef uint GridEntry;
+#endif
+constant GridEntry GRID[] = {GRID_ENTRIES};
+
+// NVIDIA's constant cache serves a warp's different addresses one by one. A load from the generic address of the same
+// entry goes through the ordinary cache.
+GridEntry grid_entry(uint at) {
+#if defined(DOT_PTX) && GRID_WIDTH == 8
+    uint low, high;
+    asm("{ .reg .u64 p; cvta.const.u64 p, %2; ld.v2.u32 {%0, %1}, [p]; }" : "=r"(low), "=r"(high) : "l"(GRID + at));
+    return (uint2)(low, high);
+#elif defined(DOT_PTX)
+    uint entry;
+    asm("{ .reg .u64 p; cvta.const.u64 p, %1; ld.u32 %0, [p]; }" : "=r"(entry) : "l"(GRID + at));
+    return entry;
+#else
+    return GRID[at];
+#endif
+}
+
+#if GRID_WIDTH == 8
+uint8 grid_entries(uint4 at) { return (uint8)(grid_entry(at.x), grid_entry(at.y), grid_entry(at.z), grid_entry(at.w)); }
+#else
+uint4 four_grid_entries(uint4 at) {
+    return (uint4)(grid_entry(at.x), grid_entry(at.y), grid_entry(at.z), grid_entry(at.w));
+}
 uint8 grid_entries(uint8 at) { return (uint8)(four_grid_entries(at.lo), four_grid_entries(at.hi)); }
 #endif
 
