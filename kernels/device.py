@@ -19,6 +19,17 @@ class OutOfMemoryError(DriverError):
     """The device or the host had no memory left, which other workers may have taken."""
 
 
+class BuildError(DriverError):
+    """The driver's compiler refused a kernel. The device itself is still sound."""
+
+
+def complaint_in(log: str) -> str:
+    """Choose the line of a compiler's log that says most."""
+    lines = [line.strip() for line in log.strip().splitlines()]
+    errors = [line for line in lines if "error" in line.lower()]
+    return (errors or lines or ["it gives no reason"])[0]
+
+
 def driver_remedy(may_try_portable: bool) -> str:
     return "try " + option("portable", True) + ", or another driver" if may_try_portable else "try another driver"
 
@@ -90,6 +101,9 @@ class Interop(Protocol):
 
     def written(self, array: Any, target: Buffer) -> None:
         """Give the array the values of its `target`, and make its later users wait for what is queued now."""
+
+    def whole_buffers(self, arrays: Sequence[Any]) -> list[Buffer]:
+        """The arrays' own memory. Raise unless kernels can use each where it lies, and none is another's."""
 
     def empty(self, shape: tuple[int, ...], like: Any) -> Any:
         """A new f32 array, whose memory comes from where that of `like` did."""
@@ -168,8 +182,8 @@ class Driver(ABC):
         """None, unless `array` lives on this device."""
         return None
 
-    def elapsed(self, enqueue: Callable[[], object]) -> float:
-        """Seconds that the device takes for the launches that `enqueue` makes."""
+    def elapsed(self, enqueue: Callable[[], object], few_launches: bool = False) -> float:
+        """Seconds that the device takes for the launches that `enqueue` makes. Up to a hundred are few."""
         return self.wall_seconds(enqueue)
 
     def wall_seconds(self, enqueue: Callable[[], object]) -> float:

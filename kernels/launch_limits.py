@@ -35,13 +35,17 @@ class Slice(NamedTuple):
     groups: tuple[int, int]
 
 
+def most_groups(grid: LaunchGrid, budget: int) -> int:
+    return max(1, budget // grid.group_work)
+
+
 def slices(grid: LaunchGrid, budget: int) -> Iterable[Slice]:
     """Rectangles of groups that cover the grid, each within the budget or else a single group."""
     if grid.width * grid.height * grid.group_work <= budget:
         return [Slice((0, 0), (grid.width, grid.height))]
-    most_groups = max(1, budget // grid.group_work)
-    width = min(grid.width, most_groups)
-    height = most_groups // width
+    most = most_groups(grid, budget)
+    width = min(grid.width, most)
+    height = most // width
     return (
         Slice(first_group=(x, y), groups=(min(width, grid.width - x), min(height, grid.height - y)))
         for y in range(0, grid.height, height)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +13,14 @@ from repack.formats.errors import UsageError
 from repack.formats.geometry import Dims
 from repack.formats.layouts import Layout
 from repack.formats.limits import MIB
-from repack.kernels.device import Buffer, Interop
+from repack.kernels.device import BuildError, DeviceInfo, Interop
 from repack.kernels.forks import abandon_in_forks
 from repack.kernels.indices import as_array, checked_indices, chosen_rows
 from repack.kernels.parts import load_part, split
-from repack.kernels.prepared import IDS, PreparedProduct, X, Y
-from repack.kernels.spec import Operands, Part, Product
-from repack.kernels.suite import POISON, CutLaunch, Launch, Suite
+from repack.kernels.prepared import Call, PreparedProduct, launches_of
+from repack.kernels.spec import Part, Product
+from repack.kernels.suite import CutLaunch, Suite
+from repack.kernels.tuning import quickest
 
 MAX_POSITIONS = 4096  # in one launch for NumPy arrays; verify launches as many
 _DEQUANTIZED_BYTES = 256 * MIB  # at once
@@ -27,37 +29,14 @@ _F32, _ID_TYPES = np.dtype(np.float32), (np.dtype(np.int32), np.dtype(np.uint32)
 
 
 def default_product(suite: Suite, offered: Sequence[Product], part: Part, positions: int, routed: bool) -> Product:
+    if suite.tunes:
+        return quickest(suite, offered, part, positions, routed)
     return min(offered, key=lambda product: product.cost(suite, part, positions, routed))
 
 
-class Call(NamedTuple):
-    """All that decides the launches of a tensor's product."""
-
-    product: Product
-    positions: int
-    picks: int  # the positions that share a row of x
-    routed: bool
-    ids_are_unchecked: bool = False
-
-
-def launches_of(suite: Suite, parts: Sequence[Part], dims: Dims, call: Call) -> list[Launch]:
-    """Record a call's launches, with stand-ins for its operands."""
-    positions, results = call.positions, call.positions * dims.rows
-    operands = Operands(
-        x=Buffer(X, 4 * (positions // call.picks) * dims.columns),
-        ids=Buffer(IDS, 4 * positions) if call.routed else None,
-        y=Buffer(Y, 4 * results),
-        positions=positions,
-        picks=call.picks,
-        y_stride=dims.rows,
-    )
-
-    def enqueue() -> None:
-        if call.ids_are_unchecked:  # no kernel writes the results of an expert that does not exist
-            suite.fill(operands.y, results, POISON)
-        call.product.enqueue(suite, parts, operands)
-
-    return suite.record(enqueue)
+def most_positions(info: DeviceInfo, dims: Dims) -> int:
+    """The positions of a NumPy array that one launch takes."""
+    return min(MAX_POSITIONS, info.max_buffer // (4 * max(dims.rows, dims.columns)))
 
 
 class DeviceMatrix:
@@ -71,6 +50,7 @@ class DeviceMatrix:
         # Choosing takes longer than a small product.
         self._offers: dict[bool, list[Product]] = {}
         self._defaults: dict[tuple[int, bool], Product] = {}
+        self._calls: dict[Hashable, tuple[Call, tuple[int, ...]]] = {}
         self._prepared: dict[tuple[Call, bool, CutLaunch], PreparedProduct] = {}
         abandon_in_forks(self)
         regions = split(layout, self._dims, suite.driver.info.max_buffer)
@@ -100,23 +80,56 @@ class DeviceMatrix:
                 return self._multiply_on_device(interop, x, experts, kernel, out)
             return self._multiply_from_host(_floats(x), experts, kernel, out)
 
-    def _multiply_on_device(self, interop: Interop, x: Any, experts: Any, kernel: str | None, out: Any) -> Any:
-        suite, routed = self._suite, experts is not None
+    def prepare(self, x: Any, experts: Any = None, *, out: Any, kernel: str | None = None) -> Callable[[], None]:
+        """Return a function that queues `multiply(x, experts, out=out)`, on what the pyopencl arrays hold by then.
+
+        It only launches. It neither waits for the arrays' events nor records one, which is all right on one queue.
+        """
+        suite, arrays = self._suite, [x, out] if experts is None else [x, out, experts]
+        with suite.in_use():
+            interop = suite.driver.interop(x)
+            if not interop or not (experts is None or self._can_stay_on_device(experts)):
+                raise UsageError("prepare takes pyopencl arrays, and the ids as contiguous int32 or uint32")
+            call, shape = self._call_on_device(x, experts, kernel, ids_stay=experts is not None)
+            self._check_device_out(out, shape)
+            x_buffer, y, *ids = interop.whole_buffers(arrays)
+            prepared, ids_buffer = self._prepare(call), ids[0] if ids else None
+
+        def launch() -> None:
+            with suite.in_use():
+                self._queued = True
+                prepared.enqueue(x_buffer, ids_buffer, y)
+
+        return launch
+
+    def _call_on_device(self, x: Any, ids: Any, kernel: str | None, ids_stay: bool) -> tuple[Call, tuple[int, ...]]:
+        """Also return the shape of its result."""
         if x.dtype != _F32 or not x.flags.c_contiguous:
             raise UsageError(f"a device array must be contiguous float32, and this is {x.dtype} or strided")
-        ids_stay = routed and self._can_stay_on_device(experts)
-        ids = self._checked_ids(experts) if routed and not ids_stay else experts
-        positions, picks, shape = self._count(x.shape, ids)
-        product = _default_for_launch(self, positions, routed) if kernel is None else self._named(kernel, routed)
+        routed = ids is not None
+        key = (x.shape, ids.shape if routed else None, kernel, ids_stay)
+        if key not in self._calls:
+            positions, picks, shape = self._count(x.shape, ids)
+            product = _default_for_launch(self, positions, routed) if kernel is None else self._named(kernel, routed)
+            self._calls[key] = Call(product, positions, picks, routed, ids_stay), shape
+        return self._calls[key]
+
+    def _check_device_out(self, out: Any, shape: tuple[int, ...]) -> None:
+        if not self._suite.driver.interop(out) or not _can_hold(out, shape):
+            raise _wrong_out(out, "a pyopencl", shape)
+
+    def _multiply_on_device(self, interop: Interop, x: Any, experts: Any, kernel: str | None, out: Any) -> Any:
+        suite, ids_stay = self._suite, experts is not None and self._can_stay_on_device(experts)
+        ids = experts if experts is None or ids_stay else self._checked_ids(experts)
+        call, shape = self._call_on_device(x, ids, kernel, ids_stay)
         if out is None:
             out = interop.empty(shape, like=x)
-        elif not suite.driver.interop(out) or not _can_hold(out, shape):
-            raise _wrong_out(out, "a pyopencl", shape)
-        if not positions:
+        else:
+            self._check_device_out(out, shape)
+        if not call.positions:
             return out
-        prepared = self._prepare(Call(product, positions, picks, routed, ids_are_unchecked=ids_stay))
-        ids_buffer = None
-        if routed:
+        prepared, ids_buffer = self._prepare(call), None
+        if call.routed:
             ids_buffer = interop.source(ids, suite.scratch, "ids") if ids_stay else suite.put("ids", ids)
         y = interop.target(out, x, suite.scratch, "y")
         self._queued = True
@@ -181,17 +194,12 @@ class DeviceMatrix:
             prepared = self._prepared[key] = PreparedProduct(suite, launches_of(suite, self._parts, self._dims, call))
         return prepared
 
-    def _most_from_host(self) -> int:
-        """The positions of a NumPy array that one launch takes."""
-        position_bytes = 4 * max(self._dims.rows, self._dims.columns)
-        return min(MAX_POSITIONS, self._suite.driver.info.max_buffer // position_bytes)
-
     def _in_launches(self, product: Product, x: Array, ids: Array | None, picks: int, y: Array) -> None:
         """Multiply as many tokens at a time as a launch takes."""
-        suite, most_positions = self._suite, self._most_from_host()
-        if picks > most_positions:
+        suite, most = self._suite, most_positions(self._suite.driver.info, self._dims)
+        if picks > most:
             x, picks = np.repeat(x, picks, axis=0), 1
-        tokens_at_once = max(1, most_positions // picks)
+        tokens_at_once = max(1, most // picks)
         for first in range(0, len(x), tokens_at_once):
             some_x = x[first : first + tokens_at_once]
             positions = len(some_x) * picks
@@ -246,15 +254,31 @@ def _offered_on_all(suite: Suite, parts: Sequence[Part], routed: bool) -> list[P
 
 def default_of(matrix: DeviceMatrix, positions: int, routed: bool) -> Product:
     """What `multiply` takes for a NumPy array, unless it is given a kernel."""
-    return _default_for_launch(matrix, min(positions, matrix._most_from_host()), routed)
+    return _default_for_launch(matrix, min(positions, most_positions(matrix._suite.driver.info, matrix._dims)), routed)
 
 
 def _default_for_launch(matrix: DeviceMatrix, positions: int, routed: bool) -> Product:
     suite, parts, known = matrix._suite, matrix._parts, matrix._defaults
     if (positions, routed) not in known:
         offered = offered_for(matrix, routed)
-        known[positions, routed] = default_product(suite, offered, parts[0], max(1, positions), routed)
+        known[positions, routed] = _default_that_builds(suite, offered, parts[0], max(1, positions), routed)
     return known[positions, routed]
+
+
+def _default_that_builds(suite: Suite, offered: Sequence[Product], part: Part, positions: int, routed: bool) -> Product:
+    """Choose again, with a warning, for as long as an optional product turns out not to compile."""
+    while True:
+        left = [product for product in offered if product.label(part.layout) not in suite.unbuilt]
+        try:
+            chosen = default_product(suite, left, part, positions, routed)
+            if suite.builds(chosen, part.layout):
+                return chosen
+            label = chosen.label(part.layout)
+        except BuildError as error:  # tuning runs several
+            if error.kernel not in suite.unbuilt:
+                raise
+            label = error.kernel
+        warnings.warn(suite.unbuilt[label], RuntimeWarning, stacklevel=1)
 
 
 def _can_hold(out: Any, shape: tuple[int, ...]) -> bool:

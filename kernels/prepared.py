@@ -3,12 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from repack.formats.geometry import Dims
 from repack.kernels.device import Buffer
 from repack.kernels.scratch import Role, StandIn
-from repack.kernels.suite import Launch, Suite
+from repack.kernels.spec import Operands, Part, Product
+from repack.kernels.suite import POISON, Launch, Suite
 
 X, IDS, Y = (StandIn(name, Role.OPERAND) for name in ("x", "ids", "y"))
+
+
+class Call(NamedTuple):
+    """All that decides the launches of a tensor's product."""
+
+    product: Product
+    positions: int
+    picks: int  # the positions that share a row of x
+    routed: bool
+    ids_are_unchecked: bool = False
+
+
+def launches_of(suite: Suite, parts: Sequence[Part], dims: Dims, call: Call) -> list[Launch]:
+    """Record a call's launches, with stand-ins for its operands."""
+    positions, results = call.positions, call.positions * dims.rows
+    operands = Operands(
+        x=Buffer(X, 4 * (positions // call.picks) * dims.columns),
+        ids=Buffer(IDS, 4 * positions) if call.routed else None,
+        y=Buffer(Y, 4 * results),
+        positions=positions,
+        picks=call.picks,
+        y_stride=dims.rows,
+    )
+
+    def enqueue() -> None:
+        if call.ids_are_unchecked:  # no kernel writes the results of an expert that does not exist
+            suite.fill(operands.y, results, POISON)
+        call.product.enqueue(suite, parts, operands)
+
+    return suite.record(enqueue)
 
 
 def stand_ins(launches: Sequence[Launch]) -> dict[StandIn, int]:
@@ -27,20 +60,19 @@ class PreparedProduct:
     def __init__(self, suite: Suite, launches: Sequence[Launch]) -> None:
         self._suite = suite
         of_suite = {buffer: size for buffer, size in stand_ins(launches).items() if buffer.role is not Role.OPERAND}
-        sources = {Role.SCRATCH: lambda name, size: suite.scratch(name, size), Role.COUNTERS: suite.counters}
-        self._borrowed = [(sources[buffer.role], buffer.name, size) for buffer, size in of_suite.items()]
+        self._borrowed = [(buffer.role is Role.COUNTERS, buffer.name, size) for buffer, size in of_suite.items()]
         order = [X, IDS, Y, *of_suite]
         self._launches = [(launch, _gaps(launch, order)) for launch in launches]
 
     def enqueue(self, x: Buffer, ids: Buffer | None, y: Buffer) -> None:
-        buffers = [x, ids or x, y]  # without ids, no launch asks for them
-        for source, name, size in self._borrowed:
-            buffers.append(source(name, size))
+        suite, buffers = self._suite, [x, ids or x, y]  # without ids, no launch asks for them
+        for are_counters, name, size in self._borrowed:
+            buffers.append(suite.counters(name, size) if are_counters else suite.scratch(name, size))
         for launch, gaps in self._launches:
             values = launch.values.copy()
             for argument, buffer in gaps:
                 values[argument] = buffers[buffer]
-            self._suite.submit(launch, values)
+            suite.submit(launch, values)
 
 
 def _gaps(launch: Launch, order: list[StandIn]) -> list[tuple[int, int]]:

@@ -27,7 +27,7 @@ Argument = Buffer | int | Sequence[Buffer] | None  # None for a buffer that this
 
 
 def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+    return (count + (size - 1)) // size
 
 
 class Use(Enum):

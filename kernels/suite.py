@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from repack.formats.arrays import Array
 from repack.formats.layouts import Layout
 from repack.kernels import launch_limits
-from repack.kernels.device import Buffer, CompiledKernel, Driver, Program, driver_remedy
+from repack.kernels.device import Buffer, BuildError, CompiledKernel, Driver, Program, complaint_in, driver_remedy
 from repack.kernels.forks import OwningProcess, abandon_in_forks
 from repack.kernels.scratch import Role, Scratch, StandIn, StandInScratch
 from repack.kernels.spec import BLOCK, Argument, Kernel, LaunchGrid, Part, Product, Routing, Utilities, ceil_div
@@ -54,6 +54,9 @@ class Suite(ABC):
         self.compute_units = launch_limits.compute_units(driver.info)
         self.launch_budget = launch_limits.launch_budget(driver.info)
         self.poisons_results = False  # whether results start as NaN; the verifier turns it on
+        self.tunes = False  # whether timings correct the cost rule
+        self.corrections: dict[Hashable, dict[str, float]] = {}  # which tuning.py keeps here
+        self.unbuilt: dict[str, str] = {}  # a warning for each optional product that did not compile, by its label
         self.labels_run: dict[str, None] = {}
         self.cut_launch: CutLaunch = self.within_budget  # the verifier also cuts launches in other ways
         self.scratch = Scratch(driver)
@@ -107,10 +110,26 @@ class Suite(ABC):
             # Before compiling too, since some compilers would fail on it.
             launch_limits.require_local_memory(self.driver.info, label, kernel.local_bytes_for(layout))
             self.announce("compiling", label)
-            compiled = self.driver.compile(self.program(kernel, layout, small_buffers))
+            try:
+                compiled = self.driver.compile(self.program(kernel, layout, small_buffers))
+            except BuildError as error:
+                if isinstance(kernel, Product) and kernel.needs:
+                    self.unbuilt[label] = (
+                        f"the driver cannot compile the optional kernel {label}, so the other kernels take its place"
+                        f" ({complaint_in(error.log)})"
+                    )
+                raise
             launch_limits.require_local_memory(self.driver.info, label, compiled.local_bytes)
             self._compiled[label, small_buffers] = compiled
         return self._compiled[label, small_buffers]
+
+    def builds(self, product: Product, layout: Layout) -> bool:
+        """Compile a product that needs optional instructions, and tell whether that worked. The others must."""
+        label = product.label(layout)
+        if product.needs and label not in self.unbuilt:
+            with suppress(BuildError):
+                self._compile(product, layout)
+        return label not in self.unbuilt
 
     def _allowed_items(self, compiled: CompiledKernel) -> int:
         return compiled.max_items or self.driver.info.max_work_items

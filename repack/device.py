@@ -166,10 +166,14 @@ def open_device(
     queue: Any = None,
     via: str | None = None,
     portable: bool = False,
+    tune: bool = False,
 ) -> Device:
     """Open a device by its index or a part of its name; by default the best GPU, else a CPU driver.
 
     `api` is "opencl" or "vulkan"; by default the first that has such a device. With `queue`, an in-order
-    pyopencl.CommandQueue, everything runs on the caller's own context and queue.
+    pyopencl.CommandQueue, everything runs on the caller's own context and queue. With `tune`, the first product
+    of each shape and size of batch times a few kernels, and later ones take the quickest.
     """
-    return Device(open_suite(device, api=api, queue=queue, via=via, portable=portable))
+    suite = open_suite(device, api=api, queue=queue, via=via, portable=portable)
+    suite.tunes = tune
+    return Device(suite)

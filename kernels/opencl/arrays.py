@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from repack.formats.arrays import Array
+from repack.formats.errors import UsageError
 from repack.kernels.device import Buffer, SpareBuffer
 
 _F32 = np.dtype(np.float32)
@@ -51,6 +54,13 @@ class Arrays:
             )
         # The new event follows the old ones. `add_event` would keep those, and wait for them once it has a dozen.
         array.events[:] = [*filter(_waits_if_dropped, array.events), cl.enqueue_marker(self._queue)]
+
+    def whole_buffers(self, arrays: Sequence[Any]) -> list[Buffer]:
+        if any(array.offset or not array.size for array in arrays):
+            raise UsageError("a prepared product takes no empty array, and no slice that starts inside its buffer")
+        if any(first.base_data == second.base_data for first, second in itertools.combinations(arrays, 2)):
+            raise UsageError("the arrays of a prepared product must each have a buffer of their own")
+        return [Buffer(array.base_data, array.nbytes) for array in arrays]
 
     def empty(self, shape: tuple[int, ...], like: Any) -> Any:
         return self._module.empty_like(self._model(shape), allocator=like.allocator)

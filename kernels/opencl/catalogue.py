@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from repack.kernels.opencl.costs import Rates
-from repack.kernels.opencl.products import TILE_SLOTS, FloatTiles, IntegerTiles, MatVec
+from repack.kernels.opencl import costs
+from repack.kernels.opencl.products import TILE_SLOTS, FloatTiles, IntegerTiles, MatVec, SplitTiles
 from repack.kernels.opencl.tensor_cores import WARP, Bf16Tiles
 from repack.kernels.spec import PLANES, RESULTS, Arithmetic, Utilities, numbers, reads, utilities, writes
 
@@ -59,9 +59,19 @@ MATMUL_DP4A = IntegerTiles(
     parameters={"STAGED_BLOCKS": _TILE_BLOCKS, "WIDE_INDICES_IN_PTX": 1},
     local_bytes=_TILE_BLOCKS * TILE_SLOTS * _Q8_1_BYTES,
     half_minimum_bytes=_TILE_BLOCKS * TILE_SLOTS * _PAIR_BYTES,
-    rates=Rates(decoding=20.0, multiplying=2.8),
+    rates=costs.DP4A,
 )
 MATMUL_DP4A_IMAGE = dataclasses.replace(MATMUL_DP4A, name="matmul_dp4a+image", reads_image=True)
+MATMUL_DP4A_SPLIT = SplitTiles(
+    name="matmul_dp4a_split",
+    entry="matmul_dp4a",
+    sources=MATMUL_DP4A.sources,
+    arguments=_TILE_ARGUMENTS | numbers("split_blocks"),
+    parameters={**MATMUL_DP4A.parameters, "SPLITS_K": 1},
+    local_bytes=MATMUL_DP4A.local_bytes,
+    half_minimum_bytes=MATMUL_DP4A.half_minimum_bytes,
+    rates=MATMUL_DP4A.rates,
+)
 
 _MMA_ITEMS = 128
 MATMUL_MMA = IntegerTiles(
@@ -75,7 +85,7 @@ MATMUL_MMA = IntegerTiles(
     half_minimum_bytes=_TILE_BLOCKS * (_MMA_ITEMS + TILE_SLOTS + 2) * _PAIR_BYTES,
     needs=frozenset({"mma"}),
     takes_offsets=False,
-    rates=Rates(decoding=20.0, multiplying=0.8),
+    rates=costs.MMA,
 )
 
 

@@ -17,16 +17,24 @@ import pyopencl as cl
 
 from repack.formats.arrays import Array
 from repack.formats.errors import DriverError, UsageError
-from repack.kernels.device import Buffer, CompiledKernel, DeviceInfo, Driver, Interop, OutOfMemoryError, Program
+from repack.kernels.device import (
+    Buffer,
+    BuildError,
+    CompiledKernel,
+    DeviceInfo,
+    Driver,
+    Interop,
+    OutOfMemoryError,
+    Program,
+)
 from repack.kernels.opencl import launches
 from repack.kernels.opencl.arrays import Arrays
 from repack.kernels.opencl.info import describe
 from repack.kernels.opencl.pinned import PinnedMemory
 
 _PAGE = 4096
-_BUSY_SECONDS = 0.02
-_PINNED_FROM = 1 << 19  # below this, the driver's own staging is as quick
-_PINNED_READS_FROM = 1 << 16
+_BUSY_SECONDS, _BUSY_SECONDS_FOR_FEW = 0.02, 0.001
+_PINNED_FROM = 1 << 16  # below this, the driver's own staging is as quick
 _QUEUED_BELOW = 1 << 19  # bytes
 _MOST_QUEUED_WRITES = 64
 _FATAL_IF_EMPTY = (
@@ -119,7 +127,7 @@ class OpenCLDriver(Driver):
                 built.build(program.options, devices=[self.queue.device])
             except cl.Error:
                 log = built.get_build_info(self.queue.device, cl.program_build_info.LOG)
-                raise DriverError(f"the driver could not compile {label}; " + self.remedy, label, log) from None
+                raise BuildError(f"the driver could not compile {label}; " + self.remedy, label, log) from None
             kernel = cl.Kernel(built, program.entry)
             questions = cl.kernel_work_group_info
             return CompiledKernel(
@@ -143,13 +151,13 @@ class OpenCLDriver(Driver):
 
     def write(self, buffer: Buffer, data: Array, offset: int = 0) -> None:
         try:  # here, in `launch` and in `_read`, a context manager would add a tenth to the call
-            if self._queues_small_writes and data.nbytes < _QUEUED_BELOW:
+            if not self.info.shares_host_memory and data.nbytes >= _PINNED_FROM:
+                self._pinned.write(buffer.handle, data.reshape(-1).view(np.uint8), offset)
+            elif self._queues_small_writes and data.nbytes < _QUEUED_BELOW:
                 event = cl.enqueue_copy(self.queue, buffer.handle, data.copy(), dst_offset=offset, is_blocking=False)
                 self._queued_writes.append(event)
-            elif self.info.shares_host_memory or data.nbytes < _PINNED_FROM:
-                cl.enqueue_copy(self.queue, buffer.handle, data, dst_offset=offset)
             else:
-                self._pinned.write(buffer.handle, data.reshape(-1).view(np.uint8), offset)
+                cl.enqueue_copy(self.queue, buffer.handle, data, dst_offset=offset)
         except cl.Error as error:
             raise self._failure(error, f"writing {data.nbytes:,} bytes", self._last) from None
 
@@ -194,7 +202,7 @@ class OpenCLDriver(Driver):
 
     def _read(self, buffer: Buffer, out: Array, offset: int) -> None:
         try:
-            if self.info.shares_host_memory or out.nbytes < _PINNED_READS_FROM:
+            if self.info.shares_host_memory:
                 cl.enqueue_copy(self.queue, out, buffer.handle, src_offset=offset)
             else:
                 self._pinned.read(buffer.handle, out.reshape(-1).view(np.uint8), offset)
@@ -217,12 +225,13 @@ class OpenCLDriver(Driver):
             raise UsageError("the array belongs to another OpenCL context; open the device with that context's queue")
         return self.arrays
 
-    def elapsed(self, enqueue: Callable[[], object]) -> float:
+    def elapsed(self, enqueue: Callable[[], object], few_launches: bool = False) -> float:
         """A GPU runs a small kernel faster than Python, or even the driver, can launch it. So the launches wait behind
         a gate until all are queued, and then behind some busywork while the driver passes them on."""
         if self.info.type != "gpu":
             return self.wall_seconds(enqueue)
-        ballast, fills = self._busywork
+        ballast, seconds_a_fill = self._busywork
+        fills = 1 + int((_BUSY_SECONDS_FOR_FEW if few_launches else _BUSY_SECONDS) / seconds_a_fill)
         self.finish()
         gate = cl.UserEvent(self.context)
         cl.enqueue_barrier(self.queue, wait_for=[gate])
@@ -241,12 +250,11 @@ class OpenCLDriver(Driver):
         return cl.enqueue_fill_buffer(self.queue, buffer.handle, np.uint32(0), 0, buffer.nbytes)
 
     @functools.cached_property
-    def _busywork(self) -> tuple[Buffer, int]:
-        """A buffer, and how often to fill it."""
+    def _busywork(self) -> tuple[Buffer, float]:
+        """A buffer, and the seconds that it takes to fill it."""
         ballast = self.allocate(min(self.info.max_buffer // 16 * 4, 1 << 30))
         self._fill(ballast).wait()
-        seconds = self.wall_seconds(lambda: self._fill(ballast))
-        return ballast, 1 + int(_BUSY_SECONDS / seconds)
+        return ballast, self.wall_seconds(lambda: self._fill(ballast))
 
     def close(self) -> None:
         self.finish()

@@ -29,6 +29,9 @@ class _Slot:
     on_host: Future[None] | None = None  # a thread's copy into it or out of it
     on_device: Any = None  # the event of the device's
 
+    def is_idle(self) -> bool:
+        return not self.on_device or self.on_device.command_execution_status <= cl.command_execution_status.COMPLETE
+
 
 class PinnedMemory:
     def __init__(self, queue: Any) -> None:
@@ -44,6 +47,15 @@ class PinnedMemory:
         array: Array = cl.enqueue_map_buffer(self._queue, memory, flags, 0, (nbytes,), np.uint8)[0]
         self._allocations.append(weakref.ref(array))  # the array holds its mapping, and that the memory
         return array
+
+    # Small transfers keep to the same memory, which the processor's caches then hold.
+    @functools.cached_property
+    def _for_small_reads(self) -> Array:
+        return self.allocate(_SHARE_BYTES)
+
+    @functools.cached_property
+    def _for_small_writes(self) -> _Slot:
+        return _Slot(self.allocate(_SHARE_BYTES))
 
     def _next_slot(self) -> _Slot:
         if not self._slots:  # all at once, since mapping waits for the queue
@@ -78,6 +90,12 @@ class PinnedMemory:
 
     def write(self, buffer: Any, data: Array, offset: int) -> None:
         """Memory that is not pinned goes through slots that are."""
+        small = self._for_small_writes
+        if len(data) <= len(small.memory) and small.is_idle():
+            staged = small.memory[: len(data)]
+            staged[:] = data
+            small.on_device = cl.enqueue_copy(self._queue, buffer, staged, dst_offset=offset, is_blocking=False)
+            return
         alive = (allocation() for allocation in self._allocations)
         if any(array is not None and np.may_share_memory(data, array) for array in alive):
             cl.enqueue_copy(self._queue, buffer, data, dst_offset=offset)
@@ -89,11 +107,6 @@ class PinnedMemory:
             slot.on_device = cl.enqueue_copy(self._queue, buffer, staged, dst_offset=offset, is_blocking=False)
             self._queue.flush()
             offset += nbytes
-
-    @functools.cached_property
-    def _for_small_reads(self) -> Array:
-        """Always the same memory, which the processor's caches and the system's page tables then know."""
-        return self.allocate(_SHARE_BYTES)
 
     def _arriving(self, buffer: Any, out: Array, offset: int) -> Iterator[tuple[_Slot, Array]]:
         """Slots that are getting the buffer's bytes, in order, each with its part of `out`."""

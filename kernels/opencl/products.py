@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from repack.formats.geometry import Dims
 from repack.kernels.device import Buffer
 from repack.kernels.opencl import costs
 from repack.kernels.spec import (
@@ -26,14 +28,16 @@ from repack.kernels.spec import (
     reads,
     writes,
 )
-from repack.kernels.suite import Suite
+from repack.kernels.suite import MOST_GROUPS, Suite
 
 TILE_SLOTS = 32
 ROUTING_CONSTANTS = {"TILE_SLOTS": TILE_SLOTS, "EMPTY_SLOT": EMPTY_SLOT}
 RUN_BLOCKS = 8
 RUN_COLUMNS = RUN_BLOCKS * BLOCK
 _PHONE_ITEMS = 64
-_MATVEC_RATES = costs.Rates(decoding=13.0, multiplying=1.8, quantising=3.2)
+_DOT_PRODUCTS = {"dot_ptx", "dot_khr", "dot_arm"}
+_SPLITS = (2, 4, 8, 16, 32)
+_MOST_PARTIAL_BYTES = 64 << 20
 _SLOT_GROUP = 8  # the fewest slots that a tile multiplies
 
 
@@ -57,12 +61,49 @@ GATHER = Kernel(
     sources=("products/gather",),
     arguments=reads("codes", "scales", "slots", "count") | writes("slot_codes", "slot_scales") | numbers("K", "picks"),
 )
+ADD_SPLITS = Kernel(
+    name="add_splits",
+    entry="add_splits",
+    sources=("products/add_splits",),
+    arguments=reads("partial") | writes("y") | numbers("M", "y_stride", "y_first", "N", "splits"),
+)
 
 
 def _wanted_items(suite: Suite, kernel: Kernel) -> int:
     """Large work-groups are known to pay on NVIDIA's GPUs and on CPUs. Elsewhere they cost a kernel registers."""
     on_cpu = suite.driver.info.type == "cpu" and not suite.portable
     return kernel.items if on_cpu or "dot_ptx" in suite.features else _PHONE_ITEMS
+
+
+def _integer_work(
+    suite: Suite,
+    part: Part,
+    positions: int,
+    *,
+    groups: int,
+    items: int,
+    rows: int,
+    tokens: int,
+    blocks: int,
+    trips: float,
+) -> costs.IntegerWork:
+    kind = part.layout.type
+    return costs.IntegerWork(
+        units=suite.compute_units,
+        groups=groups,
+        items=items,
+        rows=rows,
+        tokens=tokens,
+        blocks=blocks,
+        trips=trips,
+        weight_bytes=costs.weight_bytes(part.layout, part.dims, positions),
+        group_bytes=rows * blocks * BLOCK * kind.nbytes / kind.weights,
+        has_codebook=kind.has_codebook,
+        has_scales_by_halves=kind.weights_per_scale < BLOCK,
+        lacks_dot_product=not suite.features & _DOT_PRODUCTS,
+        is_routed=part.dims.experts > 1,
+        is_split=blocks < part.dims.columns // BLOCK,
+    )
 
 
 def route(suite: Suite, part: Part, ids: Buffer, positions: int, tile_slots: int = TILE_SLOTS) -> Routing:
@@ -122,6 +163,7 @@ def _gather(
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MatVec(Product):
     tiles_go_first: bool = False
+    rates: costs.IntegerRates = costs.MATVEC
     group_rows: int | None = None  # if they are not to follow from the device and the shape
 
     def _items(self, suite: Suite, part: Part) -> int:
@@ -140,12 +182,17 @@ class MatVec(Product):
         enough = (rows for rows in choices if rows <= 64 and ceil_div(part.dims.rows, rows) * tiles >= enough_groups)
         return self.group_rows or next(enough, choices[-1])
 
+    def work(self, suite: Suite, part: Part, positions: int) -> costs.IntegerWork:
+        items, tokens, blocks = _wanted_items(suite, self), self.tile_tokens, part.dims.columns // BLOCK
+        tiles = ceil_div(positions, tokens)
+        rows = self._rows(suite, part, items, tiles)
+        groups, trips = ceil_div(part.dims.rows, rows) * tiles, blocks * (rows / RUN_BLOCKS + tokens) / items
+        return _integer_work(
+            suite, part, positions, groups=groups, items=items, rows=rows, tokens=tokens, blocks=blocks, trips=trips
+        )
+
     def cost(self, suite: Suite, part: Part, positions: int, routed: bool) -> float:
-        items, tiles = _wanted_items(suite, self), ceil_div(positions, self.tile_tokens)
-        rows, blocks = self._rows(suite, part, items, tiles), part.dims.columns // BLOCK
-        work = _MATVEC_RATES.of_group(rows, self.tile_tokens, blocks)
-        trips = blocks * (rows / RUN_BLOCKS + self.tile_tokens) / items
-        return costs.of_launch(suite.compute_units, ceil_div(part.dims.rows, rows) * tiles, work, trips)
+        return self.work(suite, part, positions).cost(self.rates)
 
     def other_launches(self, suite: Suite, part: Part) -> list[Product]:
         choices = self._row_choices(part, self._items(suite, part))
@@ -174,16 +221,22 @@ class FloatTiles(Product):
 class IntegerTiles(Product):
     arithmetic: Arithmetic = Arithmetic.Q8_1
     tile_tokens: int = TILE_SLOTS
-    rates: costs.Rates
+    rates: costs.IntegerRates
+
+    def work(self, suite: Suite, part: Part, positions: int, splits: int = 1) -> costs.IntegerWork:
+        rows, blocks = self.items, ceil_div(part.dims.columns // BLOCK, splits)
+        tiles = costs.expected_tiles(positions, part.dims.experts, TILE_SLOTS)
+        slots = ceil_div(round(positions / tiles) or 1, _SLOT_GROUP) * _SLOT_GROUP
+        groups, trips = (
+            round(tiles * ceil_div(part.dims.rows, rows) * splits),
+            blocks / self.parameters["STAGED_BLOCKS"],
+        )
+        return _integer_work(
+            suite, part, positions, groups=groups, items=rows, rows=rows, tokens=slots, blocks=blocks, trips=trips
+        )
 
     def cost(self, suite: Suite, part: Part, positions: int, routed: bool) -> float:
-        dims, blocks = part.dims, part.dims.columns // BLOCK
-        tiles = costs.expected_tiles(positions, dims.experts, TILE_SLOTS)
-        slots = ceil_div(round(positions / tiles) or 1, _SLOT_GROUP) * _SLOT_GROUP
-        work, trips = self.rates.of_group(self.items, slots, blocks), blocks / self.parameters["STAGED_BLOCKS"]
-        groups = tiles * ceil_div(dims.rows, self.items)
-        before = costs.SHORT_LAUNCH * (3 if routed else 1)
-        return before + costs.of_launch(suite.compute_units, groups, work, trips)
+        return self.work(suite, part, positions).cost(self.rates)
 
     def enqueue(self, suite: Suite, parts: Sequence[Part], operands: Operands) -> None:
         columns = parts[0].dims.columns
@@ -202,3 +255,51 @@ class IntegerTiles(Product):
         if part.code_image is None:
             part.code_image = suite.driver.image(part.planes[0])
         return [part.code_image, *part.planes[1:]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SplitTiles(IntegerTiles):
+    """Several work-groups share K, for a matrix that has too few tiles to keep a device busy."""
+
+    takes_ids: bool = False
+    splits: int | None = None  # if the cost rule is not to choose
+
+    def _split_blocks(self, dims: Dims, splits: int) -> int:
+        stage = self.parameters["STAGED_BLOCKS"]
+        return ceil_div(dims.columns // BLOCK, splits * stage) * stage
+
+    def _possible_splits(self, suite: Suite, dims: Dims, positions: int) -> list[int]:
+        """Those that leave each group some work, and whose sums and grid fit. One is always possible."""
+        most_bytes = min(_MOST_PARTIAL_BYTES, suite.driver.info.max_buffer)
+        most = min(most_bytes // (4 * positions * dims.rows), MOST_GROUPS // ceil_div(dims.rows, self.items))
+        counts = {ceil_div(dims.columns // BLOCK, self._split_blocks(dims, splits)) for splits in _SPLITS}
+        return sorted(count for count in counts if count <= most) or [1]
+
+    def _cheapest(self, suite: Suite, part: Part, positions: int) -> tuple[float, int]:
+        """Its cost, and the number of splits."""
+        options = [self.splits] if self.splits else self._possible_splits(suite, part.dims, positions)
+        return min((self.work(suite, part, positions, splits).cost(self.rates), splits) for splits in options)
+
+    def cost(self, suite: Suite, part: Part, positions: int, routed: bool) -> float:
+        cost, splits = self._cheapest(suite, part, positions)
+        return cost if splits > 1 else math.inf
+
+    def other_launches(self, suite: Suite, part: Part) -> list[Product]:
+        return [dataclasses.replace(self, splits=splits) for splits in self._possible_splits(suite, part.dims, 1)]
+
+    def enqueue(self, suite: Suite, parts: Sequence[Part], operands: Operands) -> None:
+        positions, blocks = operands.positions, parts[0].dims.columns // BLOCK
+        codes, scales = suite.quantize(operands.x, positions * blocks)
+        for part in parts:
+            rows, whole = part.dims.rows, operands.arguments(part)
+            split_blocks = self._split_blocks(part.dims, self._cheapest(suite, part, positions)[1])
+            splits = ceil_div(blocks, split_blocks)
+            partial = suite.results("partial sums", splits * positions * rows)
+            work = self.group_work(self.items, split_blocks * BLOCK)
+            grid = LaunchGrid(ceil_div(positions, TILE_SLOTS), ceil_div(rows, self.items) * splits, group_work=work)
+            arguments = whole | routing_arguments(None)
+            arguments.update(y=partial, y_stride=rows, y_first=0)
+            arguments.update(x_codes=codes, x_scales=scales, N=positions, split_blocks=split_blocks)
+            suite.run(self, part.layout, grid, **arguments)
+            results = {name: whole[name] for name in ("y", "M", "y_stride", "y_first")}
+            suite.run_flat(ADD_SPLITS, None, positions * rows, partial=partial, **results, N=positions, splits=splits)

@@ -126,30 +126,49 @@ def source(kernel: Kernel, layout: Layout | None, switches: Sequence[str] = ()) 
     return "\n".join([*(f"#define {define}" for define in defines), "", *map(_text, files)])
 
 
-def program(
-    kernel: Kernel, layout: Layout | None, features: Collection[str], on_cpu: bool, small_buffers: bool
-) -> Program:
+def _switches(features: Collection[str], on_cpu: bool, small_buffers: bool) -> list[str]:
     dot = best_dot_product(features)
     switches = [dot.switch] if dot else []
     if on_cpu:
         switches.append("ON_CPU")
     if small_buffers:
         switches.append("SMALL_BUFFERS")
-    options = dot.options if dot else ""
+    return switches
+
+
+def _options(kernel: Kernel, features: Collection[str]) -> str:
     if kernel.most_registers and "dot_ptx" in features:
-        options = f"-cl-nv-maxrregcount={kernel.most_registers}"
-    return Program(source(kernel, layout, switches), kernel.entry, kernel.label(layout), options)
+        return f"-cl-nv-maxrregcount={kernel.most_registers}"
+    dot = best_dot_product(features)
+    return dot.options if dot else ""
+
+
+def program(
+    kernel: Kernel, layout: Layout | None, features: Collection[str], on_cpu: bool, small_buffers: bool
+) -> Program:
+    text = source(kernel, layout, _switches(features, on_cpu, small_buffers))
+    return Program(text, kernel.entry, kernel.label(layout), _options(kernel, features))
+
+
+def exported_options(kernel: Kernel, features: Collection[str], on_cpu: bool, small_buffers: bool) -> str:
+    """The build options that make the same program of an exported source, which has no switches."""
+    defines = [f"-D{switch}" for switch in _switches(features, on_cpu, small_buffers)]
+    return " ".join([*defines, _options(kernel, features)]).strip()
+
+
+def file_name(kernel: Kernel, layout: Layout | None) -> str:
+    name = kernel.name.replace("+", "_")
+    return f"{name}.{layout.id}.cl" if layout else f"{name}.cl"
 
 
 def exported_programs(layouts: Sequence[Layout]) -> dict[str, str]:
-    """What a runtime needs for these layouts, by file name. It sets the switches itself, with -D options."""
-    if not layouts:
-        return {}
-    programs = {kernel.name: source(kernel, None) for kernel in (catalogue.UTILITIES.quantize, ROUTE, GATHER)}
+    """The kernels with fixed arguments for these layouts, by file name. A runtime sets the switches, with -D."""
+    programs = {
+        file_name(kernel, None): source(kernel, None) for kernel in (catalogue.UTILITIES.quantize, ROUTE, GATHER)
+    }
     for layout in layouts:
         kernels = [catalogue.MATVEC, catalogue.MATMUL_DP4A, catalogue.MATMUL_MMA, catalogue.MATMUL_F32]
-        for kernel in (*kernels, catalogue.UTILITIES.dequantize):
-            programs[f"{kernel.name}.{layout.id}"] = source(kernel, layout)
-        if catalogue.READERS[layout.family].takes_images:
-            programs[f"matmul_dp4a_image.{layout.id}"] = source(catalogue.MATMUL_DP4A_IMAGE, layout)
+        images = [catalogue.MATMUL_DP4A_IMAGE] if catalogue.READERS[layout.family].takes_images else []
+        for kernel in (*kernels, catalogue.UTILITIES.dequantize, *images):
+            programs[file_name(kernel, layout)] = source(kernel, layout)
     return programs

@@ -30,16 +30,16 @@ class OpenCLSuite(Suite):
         if self._codes_fit_an_image(part):
             place = 0 if "fast_images" in self.features else len(batched)
             batched.insert(place, catalogue.MATMUL_DP4A_IMAGE)
-        optional = [*self._matvecs_for_several_tokens(), *catalogue.MATMUL_BF16]
+        optional = [*self._for_few_tokens(), *catalogue.MATMUL_BF16]
         fitting = [product for product in optional if product.fits(self.driver.info, part)]
         return self.usable([catalogue.MATVEC, *batched, catalogue.MATMUL_F32, *fitting], routed)
 
-    def _matvecs_for_several_tokens(self) -> list[Product]:
+    def _for_few_tokens(self) -> list[Product]:
         if self.driver.info.type == "cpu":  # it multiplies only the tokens that there are
             return [catalogue.MATVEC_X8]
         if "mma" in self.features:  # tensor cores are quicker for eight
             return [catalogue.MATVEC_X2, catalogue.MATVEC_X4]
-        return [catalogue.MATVEC_X2, catalogue.MATVEC_X4, catalogue.MATVEC_X8]
+        return [catalogue.MATVEC_X2, catalogue.MATVEC_X4, catalogue.MATVEC_X8, catalogue.MATMUL_DP4A_SPLIT]
 
     def _codes_fit_an_image(self, part: Part) -> bool:
         if self.portable or not catalogue.READERS[part.layout.family].takes_images:

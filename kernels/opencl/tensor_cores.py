@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from repack.formats.geometry import Dims
-from repack.formats.layouts import Layout
 from repack.kernels.device import Buffer, DeviceInfo
 from repack.kernels.opencl import costs
 from repack.kernels.opencl.products import RUN_COLUMNS, route, routing_arguments
@@ -52,6 +50,7 @@ class Bf16Tiles(Product):
     group_rows: int
     teams: int  # in a work-group, which take turns at its runs of K
     rounds_x: bool  # or else `tile_x` does
+    rates: costs.Bf16Rates = costs.BF16
     splits: int | None = None  # the work-groups that share K, if the cost rule is not to choose
 
     def fits(self, info: DeviceInfo, part: Part) -> bool:
@@ -68,30 +67,38 @@ class Bf16Tiles(Product):
         runs = ceil_div(columns, RUN_COLUMNS)
         return [splits for splits in _SPLITS if splits == 1 or splits * self.teams < runs + self.teams]
 
-    def work(self, layout: Layout, dims: Dims, positions: int, splits: int) -> costs.TileWork:
+    def work(self, suite: Suite, part: Part, positions: int, splits: int) -> costs.Bf16Work:
+        dims, kind = part.dims, part.layout.type
         tiles = costs.expected_tiles(positions, dims.experts, self.tile_tokens)
-        picked = dims._replace(experts=min(dims.experts, positions))
-        return costs.TileWork(
-            groups=tiles * ceil_div(dims.rows, self.group_rows) * splits,
+        return costs.Bf16Work(
+            units=suite.compute_units,
+            groups=round(tiles * ceil_div(dims.rows, self.group_rows) * splits),
             groups_at_once=_REGISTERS_IN_UNIT // (self.items * (self.most_registers or 255)),
             rows=self.group_rows,
             slots=self.tile_tokens,
+            multiplied_slots=max(self.tile_tokens, _FRAGMENT_SLOTS),
             filled_slots=positions / tiles,
             teams=self.teams,
             team_warps=self.items // self.teams // WARP,
             rounds_x=self.rounds_x,
             runs=ceil_div(dims.columns, splits * RUN_COLUMNS),
             splits=splits,
-            weight_bytes=sum(layout.plane_bytes(plane, picked) for plane in layout.kernel_planes),
-            decodes_in_f32=is_lopsided(layout.type),
+            weight_bytes=costs.weight_bytes(part.layout, dims, positions),
+            is_lopsided=is_lopsided(kind),
+            has_codebook=kind.has_codebook,
             is_routed=dims.experts > 1,
         )
+
+    def _cheapest(self, suite: Suite, part: Part, positions: int) -> tuple[float, int]:
+        """Its cost, and the number of splits."""
+        options = [self.splits] if self.splits else self.possible_splits(part.dims.columns)
+        return min((self.work(suite, part, positions, splits).cost(self.rates), splits) for splits in options)
 
     def cost(self, suite: Suite, part: Part, positions: int, routed: bool) -> float:
         """A single token keeps the GEMV, which is about as quick and does not round the weights."""
         if positions == 1 or self._most_x_bytes(part.dims, positions) > suite.driver.info.max_buffer:
             return math.inf
-        return _cheapest_split(self, suite.compute_units, part.layout, part.dims, positions)[0]
+        return self._cheapest(suite, part, positions)[0]
 
     def other_launches(self, suite: Suite, part: Part) -> list[Product]:
         return [dataclasses.replace(self, splits=splits) for splits in self.possible_splits(part.dims.columns)]
@@ -117,7 +124,7 @@ class Bf16Tiles(Product):
 
     def _splits(self, suite: Suite, part: Part, positions: int, places: int) -> int:
         """`places` counts the tiles of rows by slots."""
-        splits = self.splits or _cheapest_split(self, suite.compute_units, part.layout, part.dims, positions)[1]
+        splits = self.splits or self._cheapest(suite, part, positions)[1]
         fits = 4 * self._partial_sums(places, splits) <= suite.driver.info.max_buffer
         return splits if fits and places <= _MOST_SPLIT_TILES else 1
 
@@ -145,10 +152,3 @@ class Bf16Tiles(Product):
                 log2_splits=splits.bit_length() - 1,
                 split_runs=ceil_div(part.dims.columns, splits * RUN_COLUMNS),
             )
-
-
-@functools.lru_cache(maxsize=1024)
-def _cheapest_split(product: Bf16Tiles, units: int, layout: Layout, dims: Dims, positions: int) -> tuple[float, int]:
-    """Its cost, and the number of splits."""
-    options = product.possible_splits(dims.columns)
-    return min((costs.of_tiles(units, product.work(layout, dims, positions, splits)), splits) for splits in options)

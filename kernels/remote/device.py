@@ -13,7 +13,7 @@ import numpy as np
 
 from repack.formats.errors import DriverError, NoDeviceError
 from repack.formats.messages import command
-from repack.kernels.device import Buffer, CompiledKernel, DeviceInfo, Driver, Program
+from repack.kernels.device import Buffer, BuildError, CompiledKernel, DeviceInfo, Driver, Program
 from repack.kernels.opencl.info import describe
 from repack.kernels.remote.failures import AGENT, LinkError, MangledError, RefusedError
 from repack.kernels.remote.link import Link
@@ -136,7 +136,7 @@ class RemoteDriver(Driver):
             del self._in_flight[request]
         if status:
             message = f"the driver cannot compile {program.label} ({_status_name(-status)}). Its build log says why."
-            raise DriverError(message, kernel=program.label, log=_text(answer))
+            raise BuildError(message, kernel=program.label, log=_text(answer))
         if len(answer) < _LIMITS.size:
             raise NoDeviceError(
                 "the agent is older than this repack; build it again from " + command("agent", "agent_source")
@@ -195,7 +195,7 @@ class RemoteDriver(Driver):
     def finish(self) -> None:
         self._finish()
 
-    def elapsed(self, enqueue: Callable[[], object]) -> float:
+    def elapsed(self, enqueue: Callable[[], object], few_launches: bool = False) -> float:
         """By the agent's clock, so that the link's delay does not count."""
         with self._requests(), self._link.burst():
             self._link.send(Kind.MARK)

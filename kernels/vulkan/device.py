@@ -21,7 +21,7 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 from repack.formats.arrays import Array
 from repack.formats.errors import DriverError
 from repack.formats.limits import MIB
-from repack.kernels.device import Buffer, CompiledKernel, DeviceInfo, Driver, OutOfMemoryError, Program
+from repack.kernels.device import Buffer, BuildError, CompiledKernel, DeviceInfo, Driver, OutOfMemoryError, Program
 from repack.kernels.vulkan.info import Facts, facts_by_name
 
 _TYPES = {"DiscreteGPU": "gpu", "IntegratedGPU": "gpu", "CPU": "cpu"}
@@ -123,7 +123,7 @@ class VulkanDriver(Driver):
             pipeline = self._device.create_compute_pipeline(layout=layout, compute=stage)
         except (wgpu.GPUError, RuntimeError) as error:
             message = f"the driver could not compile {program.label}; " + self.remedy
-            raise DriverError(message, program.label, log=str(error)) from None
+            raise BuildError(message, program.label, log=str(error)) from None
         return CompiledKernel((pipeline, bindings), program.label)
 
     def allocate(self, nbytes: int) -> Buffer:
@@ -198,7 +198,7 @@ class VulkanDriver(Driver):
             self._queue.on_submitted_work_done_sync()
         self._staged = 0
 
-    def elapsed(self, enqueue: Callable[[], object]) -> float:
+    def elapsed(self, enqueue: Callable[[], object], few_launches: bool = False) -> float:
         """The clock starts when all launches are recorded, since Python is slower than a small kernel."""
         self.finish()
         self._holds_back = True

@@ -101,7 +101,8 @@ class Workload:
         copies = method.copies_to_rotate(suite.driver.info, self.nbytes)
         self.matrices = [self._load() for _ in range(copies)]
         self.parts = [part for (part,) in map(parts_of, self.matrices)]
-        self.products = suite.products(self.parts[0], self.routed)
+        offered = suite.products(self.parts[0], self.routed)
+        self.products = [product for product in offered if suite.builds(product, layout)]
 
     def _load(self) -> DeviceMatrix:
         planes = self.planes
@@ -125,15 +126,19 @@ class Workload:
         routes = method.routes_to_rotate(ids, self.dims.experts)
         return [self.suite.driver.upload(route.astype(np.uint32)) for route in routes]
 
-    def time(self, tokens: int, product: Product | None = None) -> Measured:
-        suite, ids = self.suite, self.picks(tokens)
-        chosen = product or default_product(suite, self.products, self.parts[0], ids.size, self.routed)
-        x = suite.put("x", self.rng.standard_normal((tokens, self.dims.columns), np.float32))
-        y = suite.scratch("y", 4 * ids.size * self.dims.rows)
-        all_operands = [
+    def operands(self, ids: Array) -> list[Operands]:
+        """Random activations for these picks, with each of the routes that take turns."""
+        x = self.suite.put("x", self.rng.standard_normal((len(ids), self.dims.columns), np.float32))
+        y = self.suite.scratch("y", 4 * ids.size * self.dims.rows)
+        return [
             Operands(x=x, ids=route, y=y, positions=ids.size, picks=ids.shape[1], y_stride=self.dims.rows)
             for route in self._routes(ids)
         ]
+
+    def time(self, tokens: int, product: Product | None = None) -> Measured:
+        suite, ids = self.suite, self.picks(tokens)
+        chosen = product or default_product(suite, self.products, self.parts[0], ids.size, self.routed)
+        all_operands = self.operands(ids)
 
         def enqueue(turn: int) -> None:
             lap, copy = divmod(turn, len(self.parts))
@@ -192,7 +197,7 @@ def _timings(workload: Workload, batches: tuple[int, ...], copy_rate: float) -> 
         )
 
 
-def time_device(work: Sequence[Work], tokens: tuple[int, ...], place: Workplace) -> Benchmark:
+def time_device(work: Sequence[Work], tokens: tuple[int, ...], tune: bool, place: Workplace) -> Benchmark:
     """A job that times layouts of one API. Without `tokens`, it takes the standard batch sizes."""
     suite = place.suite(KERNEL_LAYOUTS[work[0].layout].api)
     info, copy_rate = suite.driver.info, copy_bandwidth(suite)
@@ -210,7 +215,8 @@ def time_device(work: Sequence[Work], tokens: tuple[int, ...], place: Workplace)
         if failure := workload.check() or first_failure(map(failure_of, proofs)):
             failures.append(dataclasses.replace(failure, message=f"{layout.id}: {failure.message}"))
         else:
-            timings += _timings(workload, batches, copy_rate)
+            with altered(suite, tunes=tune):
+                timings += _timings(workload, batches, copy_rate)
         place.advance(1)
     return Benchmark(
         ok=not failures,

@@ -30,11 +30,12 @@ def _open(work: Sequence[Work], place: Workplace) -> list[Work]:
 
 
 def _time_own_kernels(
-    options: DeviceOptions, asked: Sequence[Work], tokens: tuple[int, ...], progress: Progress | None
+    options: DeviceOptions, asked: Sequence[Work], tokens: tuple[int, ...], tune: bool, progress: Progress | None
 ) -> Benchmark:
     with contextlib.closing(start_worker(options)) as worker:
         work = worker.call(functools.partial(_open, asked))
-        return worker.call(functools.partial(time_device, work, tokens), Meter(progress, "timing", len(work)).advance)
+        job = functools.partial(time_device, work, tokens, tune)
+        return worker.call(job, Meter(progress, "timing", len(work)).advance)
 
 
 def bench(
@@ -51,6 +52,7 @@ def bench(
     runtime: str | None = None,
     own_device: int | str | None = None,
     require_gpu: bool = False,
+    tune: bool = False,
 ) -> Benchmark:
     """Check and time the products of each layout: in the given `shapes`, a container's, or standard ones.
 
@@ -67,7 +69,7 @@ def bench(
         work, batches = chosen_work(container, layouts, shapes), chosen_tokens(tokens)
     with Workplace(DeviceOptions(device, runtime=runtime, require_gpu=require_gpu, timeout=timeout)) as place:
         ggml = None if runtime is None else place.ggml(for_timing=True)  # first, to fail early
-        result = _time_own_kernels(own, work, batches, progress)
+        result = _time_own_kernels(own, work, batches, tune, progress)
         if ggml:
             timings = tuple(with_runtime_times(result.timings, ggml, progress))
             result = dataclasses.replace(result, timings=timings, runtime_device=ggml.info)

@@ -8,6 +8,7 @@ import re
 from importlib import resources
 from pathlib import Path
 
+from repack.execution.options import DEFAULT_TIMEOUT, DeviceOptions
 from repack.formats.errors import InputError
 from repack.formats.messages import command
 from repack.storage.container import Container
@@ -33,18 +34,39 @@ def agent_source(*, ggml: bool = False) -> str:
     return _with_includes("ggml/runner/main.c" if ggml else "remote/agent.c", included=set())
 
 
-def export_kernels(path: StrPath, folder: StrPath, *, force: bool = False) -> tuple[Path, ...]:
-    """Write the OpenCL sources that a container needs, each ready to compile, as `<kernel>[.<layout>].cl`."""
+def export_kernels(
+    path: StrPath,
+    folder: StrPath,
+    *,
+    force: bool = False,
+    launches: bool = False,
+    tokens: int = 512,
+    device: int | str | None = None,
+    via: str | None = None,
+    portable: bool = False,
+    tune: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> tuple[Path, ...]:
+    """Write the OpenCL sources that a container needs, each ready to compile, as `<kernel>[.<layout>].cl`.
+
+    With `launches`, also write every kernel that the library would choose on a device for up to `tokens` tokens, and
+    launches.json, which says how it would launch them. Any option that is about the device implies that.
+    """
+    from repack.commands.launches import describe_launches
     from repack.kernels.opencl.programs import exported_programs
 
+    options = DeviceOptions(device, via, portable=portable, timeout=timeout)
     with Container(path) as container:
         layouts = {record.layout.id: record.layout for record in container.manifest.records if record.layout}
-    programs = exported_programs([layout for layout in layouts.values() if layout.api == "opencl"])
-    if not programs:
+    for_opencl = [layout for layout in layouts.values() if layout.api == "opencl"]
+    if not for_opencl:
         raise InputError(
             f"{path}: has no OpenCL layout, so it needs no OpenCL kernel; " + command("inspect") + " shows why"
         )
-    files = {Path(folder, f"{name}.cl"): source.encode() for name, source in programs.items()}
+    texts = exported_programs(for_opencl)
+    if launches or device is not None or via is not None or portable or tune:
+        texts |= describe_launches(Path(path), options, tokens, tune)
+    files = {Path(folder, name): text.encode() for name, text in texts.items()}
     with writing(folder):
         Path(folder).mkdir(parents=True, exist_ok=True)
         changed = [file for file, data in files.items() if not file.is_file() or file.read_bytes() != data]

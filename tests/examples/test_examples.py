@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import shlex
 import subprocess
 import sys
 
@@ -11,14 +10,11 @@ import numpy as np
 import pytest
 
 import repack
-from support import agent, c_library
-from support.containers import container_of
 from support.devices import Recording
 from support.gguf_files import I32, STRING, entry, write_gguf
 from support.llama_cpp import llama_cpp_prefix
 from support.paths import ROOT
-from support.requirements import require_compiler
-from support.tensors import decoded, relative_error, weights
+from support.tensors import relative_error, weights
 from support.thoroughness import rarely
 from support.tiny_models import Tiny, write_model
 
@@ -174,45 +170,3 @@ def test_the_quality_benchmark_tells_the_runs_apart(tmp_path, llama_cpp, capsys,
     from_f32 = {run.removeprefix("| "): float(divergence or 0) for run, *_, divergence, _perplexity in rows}
     assert 0 < from_f32["f32 with moe's scales"] < from_f32["repack, opencl"] < 0.01
     assert 0 < from_f32["llama.cpp"] < 0.01
-
-
-@pytest.fixture
-def load_c(tmp_path):
-    """Runs examples/load.c, on pyopencl's driver."""
-    require_compiler("cc", headers=["CL/cl.h"])
-    program = tmp_path / "load"
-    sources = [ROOT / "examples" / "load.c", *c_library.SOURCES]
-    subprocess.run(["cc", *c_library.STRICT, *c_library.INCLUDES, *sources, "-o", program, agent.loader()], check=True)
-
-    def run(path, *arguments, x=()):
-        command = shlex.split(agent.command(program, path, path.parent / "kernels", *arguments))
-        return subprocess.run(command, input=" ".join(map(str, x)), capture_output=True, text=True)
-
-    return run
-
-
-def test_load_c_multiplies(load_c, tmp_path):
-    long_name = "a" * 62  # its planes cannot be named after it
-    bank, head = weights(long_name, "q5_k", (3, 70, 2304)), weights("token_embd.weight", "q4_0", (512, 512))
-    # This target stores a tied head raw too, before its planes; moe.q5_k has planes that no kernel reads.
-    source = write_gguf(tmp_path / "m.gguf", [head, bank])
-    path = repack.convert(source, target="llama.cpp-1.0-adreno8", layouts={long_name: "moe"}).output
-    assert {"raw", "q"} <= set(repack.open(path).tensors[head.name].planes)
-    repack.export_kernels(path, tmp_path / "kernels")
-    for arguments, matrix in ([long_name, 2], decoded(bank)[2]), ([head.name], decoded(head)):
-        x = np.random.default_rng(0).standard_normal(matrix.shape[1])
-        done = load_c(path, *arguments, x=x)
-        assert done.returncode == 0, done.stderr
-        assert relative_error(np.array(done.stdout.split(), float), matrix @ x) < 0.01  # q8_1 costs 0.5%
-
-
-def test_load_c_refuses_wrong_input(load_c, tmp_path):
-    path, _ = container_of(tmp_path, "moe.q8_0")
-    for arguments, words in [
-        ((tmp_path / "model.gguf", "t0"), "model.gguf is a GGUF, but no container"),
-        ((path, "t1"), "no tensor t1"),
-        ((path, "t0", 3), "experts 0 to 2"),
-        ((path, "t0"), "give 352 numbers"),
-    ]:
-        done = load_c(*arguments)
-        assert (done.returncode, done.stdout) == (1, "") and words in done.stderr

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import repack
@@ -130,7 +131,7 @@ def test_the_unrolled_code_that_gpus_get(tmp_path, device_for):
 
 def test_transfers_as_a_discrete_gpu_takes_them(tmp_path, monkeypatch):
     monkeypatch.setattr("repack.kernels.opencl.device._PINNED_FROM", 0)
-    monkeypatch.setattr("repack.kernels.opencl.device._PINNED_READS_FROM", 0)
+    monkeypatch.setattr("repack.kernels.opencl.pinned._SHARE_BYTES", 4096)
     monkeypatch.setattr("repack.kernels.opencl.pinned._SLOT_BYTES", 4096)
     device = OpenCLDriver(local_device("opencl").queue)
     device.info = dataclasses.replace(device.info, shares_host_memory=False)
@@ -142,10 +143,14 @@ def test_transfers_as_a_discrete_gpu_takes_them(tmp_path, monkeypatch):
     data = np.random.default_rng(0).integers(0, 256, 50 * 4096 + 12, np.uint8)  # round the slots several times
     buffer = device.allocate(8 + data.nbytes)
     device.write(buffer, data, offset=8)
-    for share_bytes in 4096, 1 << 20:  # back through the slots, and through the memory for small reads
-        monkeypatch.setattr("repack.kernels.opencl.pinned._SHARE_BYTES", share_bytes)
-        vars(device._pinned).pop("_for_small_reads", None)
-        assert np.array_equal(device.read(buffer, data.nbytes, offset=8), data)
+    assert np.array_equal(device.read(buffer, data.nbytes, offset=8), data)
+
+    gate = cl.UserEvent(device.context)  # behind which the first small write still holds its memory for the second
+    cl.enqueue_barrier(device.queue, wait_for=[gate])
+    for start in 0, 64:
+        device.write(buffer, data[start : start + 64], offset=start)
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    assert np.array_equal(device.read(buffer, 128), data[:128])
 
 
 @pytest.mark.slow

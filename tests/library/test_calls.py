@@ -138,3 +138,35 @@ def test_an_id_on_the_device_that_is_out_of_range_gives_nan(loaded, cl):
         y = bank.multiply(cl.array.to_device(queue, x), cl.array.to_device(queue, ids), kernel=kernel, out=out).get()
         assert np.isnan(y[~exists]).all()
         assert np.array_equal(y[exists], bank.multiply(x, ids.clip(0, 2), kernel=kernel)[exists])
+
+
+def test_a_prepared_product_follows_its_arrays(loaded, cl):
+    queue, matrix, bank, _ = loaded
+    x, ids = activations(2, 96), np.int32([[0, 2], [1, 0]])
+    on_device, hidden, out = (cl.array.zeros(queue, shape, np.float32) for shape in ((2, 96), (2, 96), (4, 70)))
+    ids_on_device = cl.array.zeros(queue, (2, 2), np.int32)
+    steps = [matrix.prepare(on_device, out=hidden), bank.prepare(hidden, ids_on_device, out=out, kernel="matmul_dp4a")]
+    assert not out.get().any()
+    for tokens in slice(None), slice(None, None, -1):
+        on_device.set(x[tokens].copy())
+        ids_on_device.set(ids[tokens].copy())
+        for step in steps:
+            step()
+        assert np.array_equal(out.get(), bank.multiply(matrix.multiply(x[tokens]), ids[tokens], kernel="matmul_dp4a"))
+        bank.multiply(activations(90, 96), np.zeros((90, 2), int), kernel="matmul_dp4a")  # replaces its scratch
+
+
+def test_what_cannot_be_prepared_is_explained(loaded, cl):
+    queue, matrix, bank, _ = loaded
+    x, out, of_bank = (cl.array.zeros(queue, shape, np.float32) for shape in ((2, 96), (2, 96), (2, 70)))
+    for target, arguments, wrong_out, words in [
+        (matrix, [x.get()], out, "takes pyopencl arrays"),
+        (bank, [x, [[0], [1]]], of_bank, "takes pyopencl arrays"),
+        (bank, [x], of_bank, "pass the expert ids"),
+        (matrix, [x], of_bank, "out must be"),
+        (matrix, [x[1:]], out[:1], "no slice"),
+        (matrix, [x[:0]], out[:0], "no empty array"),
+        (matrix, [x], x, "a buffer of their own"),
+    ]:
+        with pytest.raises(repack.UsageError, match=words):
+            target.prepare(*arguments, out=wrong_out)

@@ -7,11 +7,17 @@ import os
 from typing import NamedTuple
 from unittest import mock
 
+from repack.kernels.device import Buffer, CompiledKernel
 from support.commands import at_startup
 from support.faults import Fault as Fault
 from support.faults import kernel_name
 from support.paths import ROOT
 from support.requirements import require
+
+# Limits with which a device stands in for one of another kind.
+GPU = {"type": "gpu", "local_memory": 48 << 10, "max_work_items": 1024, "max_buffer": 1 << 32}
+LARGE_GPU = {**GPU, "compute_units": 132, "features": ("dot_ptx", "mma")}
+PHONE = {**GPU, "compute_units": 6, "features": ("dot_khr",)}
 
 
 @functools.cache
@@ -47,6 +53,35 @@ class Borrowed:
 
     def close(self):
         pass
+
+
+class Idle:
+    """A driver that runs nothing."""
+
+    uploads_in_place = True
+
+    def __init__(self):
+        self.info = dataclasses.replace(local_device("opencl").info, shares_host_memory=False, memory=1 << 40)
+
+    def compile(self, program):
+        return CompiledKernel(None, program.label)
+
+    def allocate(self, nbytes):
+        return Buffer(None, nbytes)
+
+    def image(self, buffer):
+        return buffer
+
+    def write(self, *arguments):
+        pass
+
+    launch = read_into = finish = flush = write
+
+    def upload(self, data):
+        return Buffer(None, data.nbytes)
+
+    def interop(self, x):
+        return None
 
 
 class Launch(NamedTuple):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import repack
-from repack.kernels import matrix
+from repack.kernels import matrix, prepared
 from repack.kernels.opencl import catalogue
 from support.containers import container_of
 from support.devices import Borrowed, Fault, Recording, kernel_name, local_device, verify_briefly, verify_on
@@ -264,8 +264,8 @@ def test_every_tensor_meets_every_kernel(kernel, tmp_path):
 
 
 def test_a_wrong_stride_in_the_librarys_multiply(tmp_path, monkeypatch):
-    honest = matrix.Operands
-    monkeypatch.setattr(matrix, "Operands", lambda y_stride, **others: honest(y_stride=y_stride - 1, **others))
+    honest = prepared.Operands
+    monkeypatch.setattr(prepared, "Operands", lambda y_stride, **others: honest(y_stride=y_stride - 1, **others))
     assert not verify_on(local_device("opencl"), container_of(tmp_path, "moe.q5_0", MATRIX)[0]).ok
 
 

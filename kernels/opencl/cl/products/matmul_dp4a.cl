@@ -1,7 +1,16 @@
 // The batched integer product (GEMM). A work-group computes ITEMS rows by one tile of slots: each item keeps one row's
 // sums, and the tile's activations pass through local memory, STAGED_BLOCKS at a time.
 // Groups: (tiles, ceil(M / ITEMS)), so that neighbouring groups read the same weights.
+//
+// With SPLITS_K a group takes only `split_blocks` of K, a multiple of STAGED_BLOCKS, and the matrix must be plain. Its
+// sums go to y[split, position, m], for add_splits.cl. Groups: (tiles, ceil(M / ITEMS) * splits).
 #define STAGED_HALVES (2 * STAGED_BLOCKS)
+
+#ifdef SPLITS_K
+#define SPLIT_PARAM , uint split_blocks
+#else
+#define SPLIT_PARAM
+#endif
 
 // Slots are multiplied in groups, empty or not, by loops whose count the compiler knows. Where loops stay rolled,
 // neither helps.
@@ -14,11 +23,19 @@
 #endif
 
 kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1)))
-void matmul_dp4a(PLANE_PARAMS, TILE_PARAMS) {
+void matmul_dp4a(PLANE_PARAMS, TILE_PARAMS SPLIT_PARAM) {
     local uint4 staged_codes[TILE_SLOTS][STAGED_HALVES];
     local XScales staged_scales[TILE_SLOTS][STAGED_BLOCKS];
     const uint me = get_local_id(0), tile = group_x(), first_slot = tile * TILE_SLOTS;
-    const uint m = group_y() * ITEMS + me, B = K / 32;
+    const uint B = K / 32;
+#ifdef SPLITS_K
+    const uint row_groups = ceil_div(M, ITEMS), split = group_y() / row_groups, m = group_y() % row_groups * ITEMS + me;
+    uint first = split * split_blocks, end = min(B, first + split_blocks);  // @split
+    y += (Index)split * N * y_stride;
+#else
+    const uint m = group_y() * ITEMS + me, end = B;
+    uint first = 0;
+#endif
     // An unused tile takes one empty turn, not a return: CPU drivers are slow or wrong on barriers that may be skipped.
     const bool in_use = !routed || tile < *count;
     const uint e = routed && in_use ? experts[tile] : 0;
@@ -28,9 +45,8 @@ void matmul_dp4a(PLANE_PARAMS, TILE_PARAMS) {
 
     float sums[TILE_SLOTS];
     UNROLL for (uint s = 0; s < TILE_SLOTS; s++) sums[s] = 0.0f;
-    uint first = 0;
     do {
-        uint blocks = min((uint)STAGED_BLOCKS, B - first);  // @blocks
+        uint blocks = min((uint)STAGED_BLOCKS, end - first);  // @blocks
         barrier(CLK_LOCAL_MEM_FENCE);
         for (uint i = me; i < used * STAGED_HALVES; i += ITEMS) {
             const uint s = i / STAGED_HALVES, h = i % STAGED_HALVES;
@@ -54,7 +70,7 @@ void matmul_dp4a(PLANE_PARAMS, TILE_PARAMS) {
             }
         }
         first += STAGED_BLOCKS;
-    } while (first < B && in_use);
+    } while (first < end && in_use);
 
     UNROLL for (uint s = 0; s < LOOPED_SLOTS(used); s++) {
         uint position = s < used ? POSITION(first_slot + s) : EMPTY_SLOT;  // @result
