@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 
 from repack.formats.errors import DriverError
-from repack.kernels.device import DeviceInfo, Driver, Program
+from repack.kernels.device import DeviceInfo, Driver, Program, complaint_in
 from repack.kernels.steps import Step, Watch
 
 # On some processors such a PoCL builds nothing, and on others it aborts at a conversion of vectors.
@@ -45,9 +45,7 @@ def open_if_usable(info: DeviceInfo, open_device: Callable[[], Driver], watch: W
         try:
             _run_trivial_kernel(driver)
         except DriverError as error:
-            lines = error.log.strip().splitlines()
-            complaints = [line.strip() for line in lines if "error" in line.lower()] or lines
-            FLAWS[info] = cannot_build(complaints[0] if complaints else "it gives no reason")
+            FLAWS[info] = cannot_build(complaint_in(error.log))
             with contextlib.suppress(DriverError):
                 driver.close()
             return None

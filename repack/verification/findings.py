@@ -20,7 +20,7 @@ class ProofResult(NamedTuple):
 
     failure: Failure | None = None
     warnings: tuple[str, ...] = ()
-    was_declined: bool = False  # by a runtime, so that nothing was tried
+    was_declined: bool = False  # by a runtime or a compiler, so that nothing was tried
     kernels: tuple[str, ...] = ()  # the labels of those that its worker has run so far
 
 

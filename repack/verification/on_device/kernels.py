@@ -153,6 +153,9 @@ class KernelProof:
     def __call__(self, place: Workplace) -> ProofResult:
         suite = place.suite(KERNEL_LAYOUTS[self.layout].api)
         generated = place.kept(Generated, self.layout, self.experts, self.columns)
+        product, layout = self._product_of(generated.ragged), generated.ragged.loaded.layout
+        if product and not suite.builds(product, layout):
+            return ProofResult(warnings=(suite.unbuilt[product.label(layout)],), was_declined=True)
         rng = np.random.default_rng(zlib.crc32(repr(self).encode()))
         checks = self._product_checks(generated, rng) if self.product else self._basics(generated, rng)
         with altered(suite, poisons_results=True):

@@ -13,7 +13,7 @@ from repack.formats.geometry import Dims, bank_dims
 from repack.formats.layouts import Layout
 from repack.kernels.device import DeviceInfo, is_discrete_gpu
 from repack.kernels.matrix import offered_for, parts_of
-from repack.kernels.spec import Kernel
+from repack.kernels.spec import Kernel, Product
 from repack.kernels.suite import Suite
 from repack.model import Tensor, pack
 from repack.verification.judging import Wrong
@@ -79,6 +79,10 @@ class Loaded:
         self.products = offered_for(self.matrix, routed=self.is_bank)
         self.to_nearest = self.info.rounds_to_nearest
         self.is_brief = is_brief(self.info)
+
+    def built_products(self) -> Iterator[Product]:
+        """Yield the products, less the optional ones that do not compile, which the library does without too."""
+        return (product for product in self.products if self.suite.builds(product, self.layout))
 
     def flat_row(self, wrong: Wrong) -> int:
         return wrong.expert * self.dims.rows + wrong.row

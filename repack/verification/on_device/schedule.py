@@ -33,6 +33,7 @@ class Schedule:
         self.kernels: set[str] = set()  # the labels of those that ran
         self._tensors: dict[str, TensorResult] = {}
         self._kernel_failures: dict[Job[ProofResult], Failure | None] = {}
+        self._kernel_warnings: set[str] = set()
 
     def _proofs_for(self, shape: Shape) -> list[KernelProof]:
         kind = shape.layout, shape.dims.experts
@@ -65,6 +66,7 @@ class Schedule:
                 self._tensors[job.name], self.found[job.name] = result, result.findings
             else:
                 self._kernel_failures[job] = result.failure
+                self._kernel_warnings.update(result.warnings)
 
     def _live_tensors(self, shape: Shape) -> list[str]:
         return [record.name for record in self._by_shape[shape] if self._tensors[record.name].is_live]
@@ -97,6 +99,7 @@ class Schedule:
 
     def warnings(self, devices: Mapping[str, DeviceInfo]) -> Iterator[str]:
         """Say what proves less than usual."""
+        yield from sorted(self._kernel_warnings)
         too_large: list[str] = []
         for shape, records in self._by_shape.items():
             if not self._live_tensors(shape) and not self.found[records[0].name].failures:

@@ -69,7 +69,7 @@ class TensorProof:
 
     def _product_checks(self, routers_passed: set[int]) -> Checks:
         trials = self._with_one_probe
-        for product in self.loaded.products:
+        for product in self.loaded.built_products():
             case = trials.ordinary_cases.through_every_expert(trials.kinds.dense)
             if self.loaded.is_bank and product.tile_tokens not in routers_passed:
                 yield trials.check_routing(product, case)  # first, since a product may crash on wrong routing
@@ -101,7 +101,7 @@ class TensorProof:
         proof = TensorProof(loaded, self._rng, for_its_shape=True)
         yield proof.check_rows(blocks)
         whole, excerpt = (each._trials(_DENSE_PROBES, with_sparse=True) for each in (self, proof))
-        for product in self.loaded.products:
+        for product in self.loaded.built_products():
             yield from check_shape(whole, excerpt, product)
 
     def check_shape(self) -> Failure | None:

@@ -297,8 +297,8 @@ def test_a_comparison_that_cannot_fail(fault, told, failure_of):
 
 def test_the_drivers_errors_are_driver_errors(tmp_path, device):
     path, _ = container_of(tmp_path, "vulkan.q8_0")
-    with pytest.raises(DriverError, match=r"could not compile matvec\[vulkan.q8_0\]") as caught:
-        verify_on(Borrowed(device, [Fault("matvec", "lane", "noSuchFunction(1u);")]), path)
+    with pytest.raises(DriverError, match=r"could not compile dequantize\[vulkan.q8_0\]") as caught:
+        verify_on(Borrowed(device, [Fault("dequantize", "scale", "noSuchFunction(1u);")]), path)
     assert "noSuchFunction" in caught.value.log
     with pytest.raises(DriverError, match="allocating") as caught:
         device.allocate(1 << 62)
