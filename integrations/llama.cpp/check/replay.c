@@ -43,7 +43,8 @@ static bool has_keys(Replay *replay) {
     const size_t count = replay->count = length_of(replay, SAVED_NAMES, GGUF_STRING);
     return count && count <= MOST_TENSORS && length_of(replay, SAVED_OPERATIONS, GGUF_STRING) == count &&
            length_of(replay, SAVED_FIELDS, GGUF_I64) == count * SAVED_WORDS &&
-           length_of(replay, SAVED_PLACES, GGUF_STRING) == 2;
+           length_of(replay, SAVED_PLACES, GGUF_STRING) == 2 &&
+           length_of(replay, SAVED_DIGEST, GGUF_U8) == DIGEST_BYTES;
 }
 
 static bool open_file(Replay *replay, const char *path) {
@@ -55,13 +56,12 @@ static bool open_file(Replay *replay, const char *path) {
     replay->file = ggml->gguf_init_from_file(path, (GgufOptions){.tensors = &replay->bytes});
     if (!replay->file || !has_keys(replay)) return false;
     replay->saved = ggml->gguf_get_arr_data(replay->file, ggml->gguf_find_key(replay->file, SAVED_FIELDS));
-    return true;
+    const void *recorded = ggml->gguf_get_arr_data(replay->file, ggml->gguf_find_key(replay->file, SAVED_DIGEST));
+    return memcmp(recorded, saved_digest(ggml, replay->file, replay->bytes).bytes, DIGEST_BYTES) == 0;
 }
 
 static const GgmlTensor *bytes_of(const Replay *replay, size_t index) {
-    char name[GGML_NAME_BYTES];
-    snprintf(name, sizeof name, "%zu", index);
-    return replay->ggml->ggml_get_tensor(replay->bytes, name);
+    return saved_bytes(replay->ggml, replay->bytes, index);
 }
 
 /* ---- The tensors ---- */

@@ -122,6 +122,27 @@ static bool read_bytes(Listing *listing, const Entry *entry, void *into) {
 
 /* ---- The file ---- */
 
+const GgmlTensor *saved_bytes(const Ggml *ggml, GgmlContext *all_bytes, size_t index) {
+    char name[GGML_NAME_BYTES];
+    snprintf(name, sizeof name, "%zu", index);
+    return ggml->ggml_get_tensor(all_bytes, name);
+}
+
+Digest saved_digest(const Ggml *ggml, const GgufContext *file, GgmlContext *all_bytes) {
+    const SavedTensor *fields = ggml->gguf_get_arr_data(file, ggml->gguf_find_key(file, SAVED_FIELDS));
+    const int64_t operations = ggml->gguf_find_key(file, SAVED_OPERATIONS);
+    Hasher hasher;
+    rpk_hash_start(&hasher);
+    for (size_t i = 0; i < ggml->gguf_get_arr_n(file, operations); i++) {
+        const char *operation = ggml->gguf_get_arr_str(file, operations, i);
+        const GgmlTensor *bytes = saved_bytes(ggml, all_bytes, i);
+        rpk_hash_add(&hasher, &fields[i], sizeof *fields);
+        rpk_hash_add(&hasher, operation, strlen(operation) + 1);
+        if (bytes) rpk_hash_add(&hasher, bytes->data, ggml->ggml_nbytes(bytes));
+    }
+    return rpk_hash_finish(&hasher);
+}
+
 static void add_keys(const Listing *listing, GgmlTensor *const *results, size_t result_count, const char *device,
                      GgufContext *file) {
     const Ggml *ggml = listing->graph->ggml;
@@ -193,6 +214,8 @@ void save_nodes(const CheckedGraph *graph, int first, int last, GgmlTensor *cons
         say("%s cannot be saved in %s (%s)", fault->node, failures_folder(), strerror(errno));
     } else {
         add_keys(&listing, results, result_count, fault->backend, file);
+        const Digest digest = saved_digest(ggml, file, context);
+        ggml->gguf_set_arr_data(file, SAVED_DIGEST, GGUF_U8, digest.bytes, DIGEST_BYTES);
         if (ggml->gguf_write_to_file(file, path, false)) {
             memcpy(fault->saved, path, sizeof path);
         } else {

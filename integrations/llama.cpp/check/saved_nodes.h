@@ -4,13 +4,15 @@
 #define CHECK_SAVED_NODES_H
 
 #include "findings.h"
+#include "rpk_xxh3.h"
 
 #define SAVED_FIELDS "repack.failure.fields" /* i64: a SavedTensor for each */
+#define SAVED_DIGEST "repack.failure.digest" /* u8 */
 #define SAVED_NAMES "repack.failure.names"
 #define SAVED_OPERATIONS "repack.failure.operations" /* by name, since versions of ggml number them anew */
 #define SAVED_PLACES "repack.failure.places"         /* the names of the device, and of its weights' buffer type */
 
-enum { GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_I64 = 11 };
+enum { GGUF_U8 = 0, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_I64 = 11 };
 enum { NO_BYTES, WITH_VALUES, WITH_WEIGHTS };
 
 typedef struct {
@@ -26,6 +28,12 @@ typedef struct {
 } SavedTensor;
 
 enum { SAVED_WORDS = sizeof(SavedTensor) / sizeof(int64_t) };
+
+/* The tensor of `all_bytes` that has those of the tensor at that index, or NULL. */
+const GgmlTensor *saved_bytes(const Ggml *ggml, GgmlContext *all_bytes, size_t index);
+
+/* Of the fields, the operations and the bytes. Damage to them would look like a fault of the backend's. */
+Digest saved_digest(const Ggml *ggml, const GgufContext *file, GgmlContext *all_bytes);
 
 bool wants_saving(const Fault *fault);
 

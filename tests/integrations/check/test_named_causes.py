@@ -165,7 +165,10 @@ class TestReplay:
         [fault] = checked(experts, device(**settings_of("RoPE")), save_failure=tmp_path).check.faults
         with pytest.raises(repack.NoDeviceError, match=r"no device RPC0.*CPU"):
             repack.replay(fault.saved, runtime=build)
-        (tmp_path / "cut.gguf").write_bytes((tmp_path / fault.saved).read_bytes()[:-100])
-        for other in experts, tmp_path / "cut.gguf", tmp_path / "missing.gguf":
+        saved = (tmp_path / fault.saved).read_bytes()
+        (tmp_path / "cut.gguf").write_bytes(saved[:-100])
+        middle = len(saved) // 2
+        (tmp_path / "flipped.gguf").write_bytes(saved[:middle] + bytes([saved[middle] ^ 1]) + saved[middle + 1 :])
+        for other in experts, *(tmp_path / f"{name}.gguf" for name in ("cut", "flipped", "missing")):
             with pytest.raises(repack.InputError, match="--save-failure"):
                 repack.replay(other, runtime=build, device="CPU")
