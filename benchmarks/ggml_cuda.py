@@ -1,6 +1,6 @@
 """repack's OpenCL kernels beside ggml's CUDA backend on the same GPU, in one run of `bench --runtime`.
 
-python benchmarks/ggml_cuda.py BUILD [--json FILE]     docs/performance.md says how to build ggml
+python benchmarks/ggml_cuda.py BUILD [--only SET] [--json FILE]     docs/performance.md says how to build ggml
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ FITTED = [
     (["tiled.q4_k", "tiled.q6_k", *FOR_ANY_SHAPE], [HEAD, (14336, 4096), (4096, 14336), (1024, 4096)]),
     (["trans4.q4_k", "trans4.q6_k", *FOR_ANY_SHAPE], [(128, 768, 2048)]),
 ]
-UNSEEN = [(SMALL_BLOCKS, [(4096, 2880), (1152, 4096), (40, 1024, 1536)])]  # by the cost rule's fit
+# By the cost rule's fit: layers of Qwen2.5 7B, Phi-3 mini, Mistral Nemo and Gemma 2 9B.
+UNSEEN_SHAPES = [(3584, 18944), (9216, 3072), (5120, 4096), (2048, 3584)]
+UNSEEN = [(["tiled.q4_k", "tiled.q6_k", "trans4.q4_0", "moe.q8_0"], UNSEEN_SHAPES)]
+SETS = {"fitted": FITTED, "unseen": UNSEEN}
 SHORT, EMPTY_LAUNCH = 15e-6, 3.5e-6  # seconds; a short product is behind only by more than a launch with an event
 
 
@@ -60,11 +63,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build")
     parser.add_argument("--json", type=Path)
+    parser.add_argument("--only", choices=SETS)
     options = parser.parse_args()
     results = {}
-    for name, runs in ("fitted", FITTED), ("unseen", UNSEEN):
+    for name in [options.only] if options.only else SETS:
         timings = []
-        for layouts, shapes in runs:
+        for layouts, shapes in SETS[name]:
             run = repack.bench(layouts=layouts, shapes=shapes, tokens=TOKENS, runtime=options.build, device="CUDA0")
             if not run.ok:
                 raise SystemExit(run.failures[0].message)

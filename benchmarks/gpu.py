@@ -1,4 +1,6 @@
-"""repack's kernels beside llama.cpp's for Adreno and torch's bf16, on an NVIDIA GPU. Every result is checked first.
+"""repack's kernels without tensor cores beside llama.cpp's for Adreno and torch's bf16, on an NVIDIA GPU.
+
+Every result is checked first.
 
 python benchmarks/gpu.py LLAMA_CPP_CHECKOUT
 """
@@ -22,7 +24,6 @@ from repack.execution.options import DEFAULT_TIMEOUT
 from repack.formats.geometry import Dims
 from repack.formats.layouts import LAYOUTS
 from repack.kernels import discovery
-from repack.kernels.opencl.catalogue import MATMUL_DP4A
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from llama_kernels import adapters
@@ -30,9 +31,11 @@ from llama_kernels.device import Device
 
 HEAD = Dims(experts=1, rows=151936, columns=4096)
 BANK = Dims(experts=128, rows=768, columns=2048)
+LAYERS = [Dims(1, 4096, 4096), Dims(1, 3584, 18944), Dims(1, 9216, 3072)]  # of Llama 3 8B, Qwen2.5 7B and Phi-3
 PICKS = 8  # of each token, as in a Workload
 PAST_THE_CACHE = 256 << 20
 CASES = [
+    *((f"tiled.{kind}", layer, (1, 2, 4, 8, 16, 64, 512)) for kind in ("q4_k", "q6_k") for layer in LAYERS),
     *((f"tiled.{kind}", HEAD, (1, 16, 512)) for kind in ("q4_k", "q6_k")),
     *((f"{family}.q4_k", BANK, (1, 512)) for family in ("moe", "trans4")),
     ("moe.q8_0", BANK, (1, 512)),
@@ -103,10 +106,11 @@ def main() -> None:
     options = parser.parse_args()
     device: Any = discovery.open_device("opencl", "nvidia", via=None, timeout=DEFAULT_TIMEOUT)
     suite = discovery.suite_for(device)
+    suite.features -= {"mma"}
     llama = Device(device.queue, options.checkout, as_shipped=False)
     copy = copy_bandwidth(suite)
     print(f"{device.info.name}, driver {device.info.driver}: copy {copy:.0f} GB/s. Times in ms.")
-    print("layout shape tokens kernel | repack, with dp4a only | llama.cpp torch | share of copy")
+    print("layout shape tokens kernel | repack llama.cpp torch | share of copy")
     for layout, dims, batches in CASES:
         family, kind = layout.split(".")
         shape = (dims.rows, dims.columns) if dims.experts == 1 else dims
@@ -120,14 +124,13 @@ def main() -> None:
             measured = workload.time(tokens)
             times = {
                 "repack": measured.seconds,
-                "dp4a": workload.time(tokens, MATMUL_DP4A).seconds if tokens > 1 else None,
                 "llama.cpp": llama_seconds(llama, workload, tensor, tokens),
                 "torch": torch_seconds(dims, tokens),
             }
             cells = " ".join(f"{1e3 * time:8.4f}" if time else "       -" for time in times.values())
             sizes = "x".join(map(str, dims))
             share = 1e-9 * measured.weight_bytes / measured.seconds / copy
-            print(f"{layout:12} {sizes:14} {tokens:3} {measured.kernel:16} {cells} {share:4.0%}")
+            print(f"{layout:12} {sizes:14} {tokens:3} {measured.kernel:17} {cells} {share:4.0%}")
 
 
 if __name__ == "__main__":
