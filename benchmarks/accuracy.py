@@ -1,4 +1,6 @@
-"""The error of the default product beside that of the integer kernels, on real blocks. docs/kernels.md has the results.
+"""The error of the default product beside that of the integer kernels, on real blocks.
+
+docs/reference/kernels.md has the results.
 
     python benchmarks/accuracy.py quantise MODEL-F16.gguf LIBGGML_BASE cuts.gguf
     python benchmarks/accuracy.py measure samples/granite-sample.gguf cuts.gguf [--layout GLOB]...

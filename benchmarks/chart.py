@@ -1,4 +1,4 @@
-"""Draws the chart of docs/performance.md from that page's first table. Needs matplotlib.
+"""Draws the chart of docs/reference/performance.md from that page's first table. Needs matplotlib.
 
 python benchmarks/chart.py
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+DOCS = Path(__file__).resolve().parents[1] / "docs" / "reference"
 TICKS = (0.33, 0.5, 0.75, 1, 1.5)
 
 

@@ -1,6 +1,6 @@
 """repack's OpenCL kernels beside ggml's CUDA backend on the same GPU, in one run of `bench --runtime`.
 
-python benchmarks/ggml_cuda.py BUILD [--only SET] [--json FILE]     docs/performance.md says how to build ggml
+python benchmarks/ggml_cuda.py BUILD [--only SET] [--json FILE]     docs/reference/performance.md says how to build ggml
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
     python benchmarks/llama_adreno.py MODEL.gguf
 
-It needs what the tests of that backend need, and shares their builds. See docs/llama-cpp-adreno.md.
+It needs what the tests of that backend need, and shares their builds. See docs/reference/llama-cpp-adreno.md.
 """
 
 from __future__ import annotations

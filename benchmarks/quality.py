@@ -1,4 +1,4 @@
-"""How close a container's logits are to llama.cpp's, and to plain f32. docs/quality.md has the results.
+"""How close a container's logits are to llama.cpp's, and to plain f32. docs/reference/quality.md has the results.
 
     LLAMA_CPP_PREFIX=DIR python benchmarks/quality.py MODEL.gguf...
 

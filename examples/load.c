@@ -1,6 +1,6 @@
 // Multiplies by one tensor of a container as repack's library would, but without Python. repack's C library reads the
-// header, and launches.json says what to launch. docs/c-library.md has the command that compiles this, and
-// docs/kernels.md describes that file.
+// header, and launches.json says what to launch. docs/reference/c-library.md has the command that compiles this, and
+// docs/reference/kernels.md describes that file.
 //
 //   repack kernels MODEL.rpk -o DIR --launches
 //   seq 576 | ./load [--time] MODEL.rpk DIR blk.0.attn_q.weight [EXPERT...]

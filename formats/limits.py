@@ -1,4 +1,4 @@
-"""Limits on input, far above real models, that keep a refusal quick and small. docs/inputs.md lists them."""
+"""Limits on input, far above real models, that keep a refusal quick and small. docs/reference/inputs.md lists them."""
 
 from typing import NamedTuple
 

@@ -66,7 +66,7 @@ class Arithmetic(Enum):
 
     F32 = auto()  # nothing
     Q8_1 = auto()  # the activations, to eight bits: by the product itself or by a kernel before it
-    BF16 = auto()  # the activations and the weights, as docs/kernels.md states
+    BF16 = auto()  # the activations and the weights, as docs/reference/kernels.md states
 
 
 def is_lopsided(kind: BlockType) -> bool:

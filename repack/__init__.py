@@ -1,6 +1,6 @@
 """Rewrite a GGUF model into the layouts that GPU kernels read, and prove every weight on the device.
 
-The names in `__all__` are the public interface; docs/reference.md describes it. Submodules are private. They are
+The names in `__all__` are the public interface; docs/reference/api.md describes it. Submodules are private. They are
 imported on first use, since NumPy, gguf and pyopencl take most of a second to load.
 """
 

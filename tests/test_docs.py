@@ -16,7 +16,8 @@ from support.paths import ROOT
 from support.tensors import weights
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "samples" / "README.md", *sorted(DOCS.glob("*.md"))]
+REFERENCE = DOCS / "reference"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "samples" / "README.md", *sorted(DOCS.rglob("*.md"))]
 HEADING = re.compile(r"^#+ (.*)$", re.MULTILINE)
 
 
@@ -71,9 +72,16 @@ def test_every_relative_link_resolves(page):
     assert [link for link in relative_links(page) if not resolves(page, link)] == []
 
 
+@pytest.mark.parametrize("folder", [DOCS, REFERENCE, DOCS / "internals"], ids=lambda folder: folder.name)
+def test_each_page_is_listed_where_a_reader_looks(folder):
+    index = ROOT / "README.md" if folder == DOCS else folder / "README.md"
+    listed = {(index.parent / link).resolve() for link in relative_links(index)}
+    assert {page.resolve() for page in folder.glob("*.md") if page != index} <= listed
+
+
 def documented_families(title):
     """By target, and then by type."""
-    (_, *targets), rows = table(sections(DOCS / "targets.md")[title])
+    (_, *targets), rows = table(sections(REFERENCE / "targets.md")[title])
     families = {kind: dict(zip(targets, cells, strict=True)) for kinds, *cells in rows for kind in kinds.split(", ")}
     any_other = families.pop("any other")
     assert set(families) <= set(TYPES)
@@ -117,7 +125,7 @@ def plain_signature(function):
 
 
 def test_the_reference_has_every_public_name_and_no_other():
-    reference = sections(DOCS / "reference.md")
+    reference = sections(REFERENCE / "api.md")
     entries = [title.strip("`") for title in reference if title.startswith("`")]
     errors = described_names(reference["Errors"])
     assert {*entries, *errors} == {*repack.__all__, *public_functions_and_methods()}
@@ -126,7 +134,7 @@ def test_the_reference_has_every_public_name_and_no_other():
 @pytest.mark.parametrize("name", public_functions_and_methods())
 def test_the_reference_has_the_signature_and_each_argument(name):
     signature = plain_signature(public_functions_and_methods()[name])
-    text = sections(DOCS / "reference.md")[f"`{name}`"]
+    text = sections(REFERENCE / "api.md")[f"`{name}`"]
     first_paragraph = text.strip().partition("\n\n")[0]
     assert " ".join(first_paragraph.split()) == f"{name.rpartition('.')[2]}{signature}"
     assert described_names(text) == sorted(signature.parameters)
@@ -138,4 +146,4 @@ def test_the_reference_has_each_field(name):
     fields = [field.name for field in dataclasses.fields(cls)]
     properties = [member for member, value in vars(cls).items() if isinstance(value, property)]
     expected = sorted(member for member in fields + properties if not member.startswith("_"))
-    assert described_names(sections(DOCS / "reference.md")[f"`{name}`"]) == expected
+    assert described_names(sections(REFERENCE / "api.md")[f"`{name}`"]) == expected

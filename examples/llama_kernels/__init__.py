@@ -1,1 +1,4 @@
-"""Runs llama.cpp's OpenCL kernels, read from a checkout, on repack's planes. See docs/checking-llama-kernels.md."""
+"""Runs llama.cpp's OpenCL kernels, read from a checkout, on repack's planes.
+
+See docs/internals/checking-llama-kernels.md.
+"""

@@ -41,7 +41,10 @@ def _last_row(tensor: repack.Tensor) -> tuple[int, int]:
 
 
 def wrong_code(device: Device, kernel: Kernel, tensor: repack.Tensor) -> Planted:
-    """The kernel gets a plane in which the lowest bit of one code is flipped. docs/layouts.md explains the indices."""
+    """The kernel gets a plane in which the lowest bit of one code is flipped.
+
+    docs/reference/layouts.md explains the indices.
+    """
     expert, row = _last_row(tensor)
     (weights,) = tensor.dequantize([expert * tensor.shape[-2] + row])
     column = int(np.abs(weights).argmax())  # whose scale is unlikely to be zero

@@ -1,4 +1,4 @@
-"""The rules of each version of the container format, as docs/container.md gives them.
+"""The rules of each version of the container format, as docs/reference/container.md gives them.
 
 A reader works out from these where every plane and digest lies, so a released version's rules never change. They are
 literals on purpose: nothing here may follow from the types, layouts or tiles that the code supports today.

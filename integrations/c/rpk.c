@@ -1,4 +1,5 @@
-/* Opens a container: reads the manifest in its header (docs/container.md), and holds it against the GGUF tensors. */
+/* Opens a container: reads the manifest in its header (docs/reference/container.md), and holds it against the GGUF
+ * tensors. */
 #include "rpk.h"
 
 #include <inttypes.h>

@@ -2,7 +2,7 @@
  * source blocks from its planes.
  *
  * It needs only C11's library, and does no I/O of its own. An open container never changes, so threads may share it.
- * Little-endian hosts only. docs/c-library.md is its guide. */
+ * Little-endian hosts only. docs/reference/c-library.md is its guide. */
 #ifndef RPK_H
 #define RPK_H
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from repack.formats.errors import NoDeviceError
 
 _LIBRARY = Path(__file__).resolve().with_name("librepack-preload.so")
-_USE_THE_PATCH = "build llama.cpp with repack's patch (docs/llama-cpp-patch.md), which reads containers itself"
+_USE_THE_PATCH = "build llama.cpp with repack's patch (docs/reference/llama-cpp-patch.md), which reads containers"
 _ELF = b"\x7fELF"
 _ELF_KIND = (4, 5, 18, 19)  # the bytes of its header that give the word size, the byte order and the processor
 _IN_GGML = b"invalid magic characters"  # a message of its GGUF reader, which stays in a stripped program
@@ -79,7 +79,7 @@ def _why_not_preloadable(program: Path, for_check: bool) -> str | None:
                     f" (CMake's -DBUILD_SHARED_LIBS=ON), or {other_way}"
                 )
             if not _is_for_this_processor(contents):
-                return "is for another kind of processor than repack's library; build that for it (docs/llama-cpp.md)"
+                return "is for another processor than repack's library; build that for it (docs/reference/llama-cpp.md)"
     if _changes_identity(program.stat()):
         return "runs as another user, so the system preloads nothing into it; put it in front, as in: sudo repack run"
     return None

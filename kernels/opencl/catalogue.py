@@ -1,4 +1,7 @@
-"""Every OpenCL kernel, declared. docs/kernels.md describes the exported ones, whose arguments and tiles are fixed."""
+"""Every OpenCL kernel, declared.
+
+docs/reference/kernels.md describes the exported ones, whose arguments and tiles are fixed.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Estimates how long a product takes, to choose its kernel and the shape of its launch. docs/kernels.md has the rule.
+"""Estimates how long a product takes, to choose its kernel and the shape of its launch.
+
+docs/internals/cost-rule.md has the rule.
 
 The unit is about a nanosecond of an H200, to whose timings benchmarks/fit_costs.py fits the rates. Only their ratios
 matter. That script gives these formulas arrays, so they multiply by truth values where other code would branch.

@@ -112,7 +112,7 @@ def _reference_defines(layout: Layout) -> Iterator[str]:
 
 
 def source(kernel: Kernel, layout: Layout | None, switches: Sequence[str] = ()) -> str:
-    """`switches` are those that docs/kernels.md lists as build options."""
+    """`switches` are those that docs/reference/kernels.md lists as build options."""
     constants = {"ITEMS": kernel.items, **ROUTING_CONSTANTS, **kernel.parameters}
     defines = [*switches, *(f"{name} {value}u" for name, value in constants.items())]
     files = ["prelude"]

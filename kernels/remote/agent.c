@@ -7,7 +7,7 @@
  *
  * Usage: repack-agent [OPENCL_LIBRARY]
  *
- * It opens no socket, runs no command and touches no file. repack's docs/remote.md defines the protocol.
+ * It opens no socket, runs no command and touches no file. repack's docs/internals/protocols.md defines the protocol.
  */
 #define PROGRAM "repack-agent"
 #define PROTOCOL "1"

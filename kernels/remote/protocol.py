@@ -1,4 +1,4 @@
-"""The bytes on a link: the greeting, the probe and the frames. docs/remote.md defines them."""
+"""The bytes on a link: the greeting, the probe and the frames. docs/internals/protocols.md defines them."""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ def notes_on_wishes(records: Sequence[Record], wishes: Wishes) -> Iterator[str]:
     elif not gains and not unmappable:
         yield f"this build repacks nothing of this model, {_NO_SAVING}: it maps the GGUF as it is"
     if gains and wishes.device.type == "cpu" and any(other.type == "gpu" for other in wishes.other_devices):
-        yield "llama.cpp repacks nothing for the CPU while it uses a GPU, so run it with --device none or --no-host"
+        yield "with CUDA or Vulkan, llama.cpp repacks nothing for the CPU unless it gets --device none or --no-host"
     if wishes.declined:
         name, reason = next(iter(wishes.declined.items()))
         yield f"this build cannot run the model: no backend takes {name!r}, since {reason}"

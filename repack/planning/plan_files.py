@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 def _incomplete(path: Path, fault: str) -> InputError:
     return InputError(
         f"{path}: is not a whole plan: {fault}; correct that, or have llama.cpp write it again under `repack run`,"
-        " with REPACK_WRITE_PLAN set (docs/llama-cpp.md)"
+        " with REPACK_WRITE_PLAN set (docs/reference/llama-cpp.md)"
     )
 
 

@@ -1,7 +1,7 @@
 """Tells the zeros that an unfinished download leaves in a model from those that belong to it.
 
 A model's own zeros are whole rows, or lie in a tensor that is full of them. A hole starts and ends wherever the
-downloader's blocks do. docs/inputs.md gives these rules, and what they cannot see.
+downloader's blocks do. docs/reference/inputs.md gives these rules, and what they cannot see.
 """
 
 from __future__ import annotations

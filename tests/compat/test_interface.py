@@ -34,7 +34,7 @@ def interface():
 def test_the_interface_is_frozen():
     """Callers depend on every line. Add to tests/data/interface.txt freely; change it only with a new major version."""
     assert list(interface()) == (DATA / "interface.txt").read_text().splitlines()
-    page = (ROOT / "docs" / "library.md").read_text("utf-8")
+    page = (ROOT / "docs" / "reference" / "library.md").read_text("utf-8")
     assert not [name for name in repack.__all__ if not re.search(rf"[`.]{name}\b", page)]
 
 

@@ -100,7 +100,7 @@ def test_rpk_open_refuses_a_flipped_bit_and_rpk_open_unchecked_does_not(name, pl
 def test_the_program_of_the_manual_stops_at_damage(container, tmp_path):
     """It reads the file directly, and is compiled with nothing but the library's two folders."""
     require_compiler("cc")
-    snippet = (ROOT / "docs" / "c-library.md").read_text().split("```c\n")[1].split("```")[0]
+    snippet = (ROOT / "docs" / "reference" / "c-library.md").read_text().split("```c\n")[1].split("```")[0]
     (tmp_path / "main.c").write_text(
         '#include <stdio.h>\n#include <string.h>\n#include "rpk.h"\nstatic char file[1 << 20], blocks[1 << 10];\n'
         'int main(void) {\nconst char *path = "stdin";\nconst size_t file_size = fread(file, 1, sizeof file, stdin);\n'

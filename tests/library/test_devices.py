@@ -1,4 +1,4 @@
-"""Loading and multiplying, as docs/library.md promises them."""
+"""Loading and multiplying, as docs/reference/library.md promises them."""
 
 import gc
 

@@ -1,4 +1,4 @@
-"""The kernels that `export_kernels` writes, as docs/kernels.md promises them."""
+"""The kernels that `export_kernels` writes, as docs/reference/kernels.md promises them."""
 
 import re
 
@@ -18,7 +18,7 @@ BANK = (3, 70, 352)
 
 def documented_arguments():
     """For each kernel, the argument names in its code block."""
-    page = re.sub(r"\[.*?\]", "", (ROOT / "docs" / "kernels.md").read_text("utf-8"))
+    page = re.sub(r"\[.*?\]", "", (ROOT / "docs" / "reference" / "kernels.md").read_text("utf-8"))
     return {name: re.findall(r"(\w+)[,)]", rest) for name, rest in re.findall(r"^    (\w+)(\([^)]*\))", page, re.M)}
 
 

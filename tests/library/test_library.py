@@ -1,4 +1,4 @@
-"""The public interface, as docs/library.md and docs/kernels.md promise it."""
+"""The public interface, as docs/reference/library.md and docs/reference/kernels.md promise it."""
 
 import gc
 import re
@@ -23,7 +23,7 @@ BANK, MATRIX = (3, 70, 352), (70, 352)
 def test_the_code_in_the_manual_runs(tmp_path, monkeypatch, capsys, cl):
     monkeypatch.chdir(tmp_path)
     source = write_model(tmp_path / "model.gguf", Tiny("granitemoe", "refact"))
-    page = ROOT / "docs" / "library.md"
+    page = ROOT / "docs" / "reference" / "library.md"
     text = page.read_text("utf-8")
     names = {}
     for block in re.finditer(r"```python\n(?P<code>.*?)```", text, re.S):

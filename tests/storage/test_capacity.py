@@ -1,4 +1,4 @@
-"""The limit on digests allows as large a model as docs/inputs.md says."""
+"""The limit on digests allows as large a model as docs/reference/inputs.md says."""
 
 import pytest
 

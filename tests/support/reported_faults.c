@@ -1,4 +1,4 @@
-/* Rebuilds the public reports of docs/public-reports.md in ggml's CPU backend. REPORT=NUMBER chooses one.
+/* Rebuilds the public reports of docs/internals/public-reports.md in ggml's CPU backend. REPORT=NUMBER chooses one.
  * Preloaded into an RPC server it makes a second device with that fault, and into a program it spoils its CPU. */
 #define _GNU_SOURCE
 #include <math.h>

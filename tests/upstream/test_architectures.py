@@ -62,7 +62,7 @@ def test_every_architecture_gives_the_logits_of_its_gguf(build, prompt, models, 
 
 @pytest.mark.parametrize("over_rpc", [False, True], ids=["cpu", "rpc"])
 def test_the_check_raises_only_a_true_alarm(over_rpc, prompt, models):
-    """docs/runtime-findings.md traces that one."""
+    """docs/internals/runtime-findings.md traces that one."""
     checked, alarms = [], {}
     with rpc_server() as endpoint:
         settings = ["tokens=5", "more=1", *([f"rpc={endpoint}"] if over_rpc else [])]

@@ -1,4 +1,7 @@
-"""`verify --runtime` on llama.cpp's OpenCL backend, as an emulated Adreno 830. See docs/runtime-findings.md."""
+"""`verify --runtime` on llama.cpp's OpenCL backend, as an emulated Adreno 830.
+
+See docs/internals/runtime-findings.md.
+"""
 
 import os
 from pathlib import Path

@@ -1,4 +1,5 @@
-/* An exact dot product, and how far a sound kernel's may lie from it. docs/run-check-internals.md derives the bound. */
+/* An exact dot product, and how far a sound kernel's may lie from it.
+ * docs/internals/checking-a-run.md derives the bound. */
 #ifndef CHECK_DOT_H
 #define CHECK_DOT_H
 

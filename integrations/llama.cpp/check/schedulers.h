@@ -1,5 +1,5 @@
 /* The check's way in: it follows the program's schedulers, and chooses the graphs to check.
- * docs/run-check-internals.md says how the files of this folder work together. */
+ * docs/internals/checking-a-run.md says how the files of this folder work together. */
 #ifndef CHECK_SCHEDULERS_H
 #define CHECK_SCHEDULERS_H
 

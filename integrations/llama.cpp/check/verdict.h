@@ -6,7 +6,7 @@
 
 void write_verdict(FILE *out);
 
-/* One object, with the `verdict` among its members. docs/run-check.md lists them. */
+/* One object, with the `verdict` among its members. docs/reference/run-check.md lists them. */
 void write_report(FILE *out, const char *verdict);
 
 #endif

@@ -1,5 +1,5 @@
-/* The functions of ggml's that this library stands in for, once it is preloaded. docs/preloading.md says how they work
- * together. Outside the loading of a model, each passes its call on. */
+/* The functions of ggml's that this library stands in for, once it is preloaded. docs/internals/preloading.md says how
+ * they work together. Outside the loading of a model, each passes its call on. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <unistd.h>

@@ -4,7 +4,8 @@
  *
  * Usage: runner [--no-repack] [--threads N] [--backends FOLDER]
  *
- * It needs no header of ggml's. repack's docs/runtime.md describes the options, and docs/runner.md the protocol.
+ * It needs no header of ggml's. repack's docs/reference/runtime.md describes the options, and
+ * docs/internals/protocols.md the protocol.
  */
 #include "products.h"
 

@@ -1,4 +1,7 @@
-"""What a kernel may lose to rounding. Each bound is a worst case of the arithmetic, derived in docs/checking.md."""
+"""What a kernel may lose to rounding.
+
+Each bound is a worst case of the arithmetic, derived in docs/internals/checking-a-product.md.
+"""
 
 from __future__ import annotations
 

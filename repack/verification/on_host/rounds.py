@@ -1,7 +1,7 @@
 """Runs probes through a product, and narrows them where its rounding could hide what is sought.
 
 Only a contract's worst-case bound ever fails a product. The rounding that a product is seen to have decides only
-where to look closer. docs/checking.md gives the reasoning.
+where to look closer. docs/internals/checking-a-product.md gives the reasoning.
 """
 
 from __future__ import annotations

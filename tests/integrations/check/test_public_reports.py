@@ -1,4 +1,4 @@
-"""What the check says of the public reports in docs/public-reports.md, including those that it misses."""
+"""What the check says of the public reports in docs/internals/public-reports.md, including those that it misses."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ from support.thoroughness import usually
 
 REPORTED_FAULTS = ROOT / "tests" / "support" / "reported_faults.c"
 CONVERSATION = Path(__file__).with_name("conversation.c")
-PAGE = ROOT / "docs" / "public-reports.md"
+PAGE = ROOT / "docs" / "internals" / "public-reports.md"
 HEAD_SIZE, KEY_HEADS, LAYERS, VOCABULARY, HIDDEN = 64, 2, 2, 256, 256
 TAPS, STATE, RANK = 4, 16, 32  # of Mamba
 MISSED = None

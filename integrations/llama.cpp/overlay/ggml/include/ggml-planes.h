@@ -1,6 +1,7 @@
 // Lets a backend that rearranges weights take them already rearranged, as the planes of one of repack's layouts.
 //
-// A layout's id is a family and a type in lower case, as in "cpu8x8.q4_k". repack's docs/layouts.md gives its planes.
+// A layout's id is a family and a type in lower case, as in "cpu8x8.q4_k". repack's docs/reference/layouts.md gives its
+// planes.
 #pragma once
 
 #include "ggml-backend.h"
