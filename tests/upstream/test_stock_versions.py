@@ -8,6 +8,7 @@ import pytest
 from upstream import builds
 from upstream.gpu_models import real_model
 
+import repack
 from repack.planning.targets import TARGETS
 from support.llama_loader import (
     assert_same_logits,
@@ -67,6 +68,12 @@ def test_every_target_gives_the_logits_of_the_gguf(target, steps, source, expect
     assert_same_logits(steps(f"cancel={container}", f"load={container}", "run=0", **preloading()), expected)
 
 
+def test_a_checked_run_passes_with_the_same_logits(steps, source, expected):
+    run = steps(f"load={source}", "run=0", **repack.run_environment(check=True, base={}))
+    assert_same_logits(run, expected)
+    assert run.said[-1].startswith("repack: OK")
+
+
 def test_the_container_that_a_build_asks_for_is_mapped(version, steps, source, expected, convert):
     if version == "conda-forge":
         pytest.skip("it repacks nothing")
@@ -91,3 +98,4 @@ def test_llama_cpp_python_runs_a_container(version, convert, tmp_path):
     expected = completion(source)
     assert b"Paris" in expected
     assert completion(container, sys.executable, "-m", "repack", "run", "--require-mapped") == expected
+    assert completion(container, sys.executable, "-m", "repack", "run", "--check") == expected
