@@ -261,11 +261,11 @@ def _default_for_launch(matrix: DeviceMatrix, positions: int, routed: bool) -> P
     suite, parts, known = matrix._suite, matrix._parts, matrix._defaults
     if (positions, routed) not in known:
         offered = offered_for(matrix, routed)
-        known[positions, routed] = _default_that_builds(suite, offered, parts[0], max(1, positions), routed)
+        known[positions, routed] = default_that_builds(suite, offered, parts[0], max(1, positions), routed)
     return known[positions, routed]
 
 
-def _default_that_builds(suite: Suite, offered: Sequence[Product], part: Part, positions: int, routed: bool) -> Product:
+def default_that_builds(suite: Suite, offered: Sequence[Product], part: Part, positions: int, routed: bool) -> Product:
     """Choose again, with a warning, for as long as an optional product turns out not to compile."""
     while True:
         left = [product for product in offered if product.label(part.layout) not in suite.unbuilt]

@@ -1,4 +1,6 @@
-"""Describes the launches that the library makes, for a runtime that makes them itself. docs/kernels.md has the format.
+"""Describes the launches that the library makes, for a runtime that makes them itself.
+
+docs/reference/kernels.md has the format.
 
 Nothing here knows a kernel. The library's own code runs for each number of tokens, and its launches are written down.
 """
@@ -16,7 +18,7 @@ from repack.formats.layouts import Layout
 from repack.kernels import launch_limits
 from repack.kernels.device import Buffer
 from repack.kernels.formulas import Traced, formula_of
-from repack.kernels.matrix import default_product, most_positions, offered_for_shape
+from repack.kernels.matrix import default_that_builds, most_positions, offered_for_shape
 from repack.kernels.opencl import programs
 from repack.kernels.parts import load_part, split
 from repack.kernels.prepared import Call, launches_of, stand_ins
@@ -97,7 +99,7 @@ class Description:
         suite, (_, dims, experts_per_token) = self._suite, self._shape
         routed = experts_per_token > 0
         positions = Traced(tokens, "N") * max(1, experts_per_token)
-        product = default_product(suite, self._offered, self._to_choose_by, int(positions), routed)
+        product = default_that_builds(suite, self._offered, self._to_choose_by, int(positions), routed)
         call = Call(product, positions, Traced(1, "picks") if routed else 1, routed)
         launches = launches_of(suite, self._parts, dims, call)
         scratch = [

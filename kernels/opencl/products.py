@@ -88,6 +88,8 @@ def _integer_work(
     trips: float,
 ) -> costs.IntegerWork:
     kind = part.layout.type
+    if suite.driver.info.type == "cpu":  # it multiplies only the tokens that there are
+        tokens = min(tokens, positions)
     return costs.IntegerWork(
         units=suite.compute_units,
         groups=groups,
