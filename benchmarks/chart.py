@@ -24,7 +24,7 @@ def first_table(page: str) -> dict[str, list[float]]:
 def main() -> None:
     rows = first_table((DOCS / "performance.md").read_text("utf-8"))
     tokens, mean, worst = rows.pop("N"), rows.pop("all"), rows.pop("the worst case")
-    del rows["cases behind, of 35"]
+    del rows["cases behind, of 16"]
     shapes = [name for name in rows if "×" in name]
     types = [name for name in rows if name not in shapes]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "repack"})

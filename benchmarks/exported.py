@@ -1,6 +1,6 @@
 """What a C runtime gets: examples/load.c beside the library, in its bits and in its time.
 
-python benchmarks/exported.py LOAD     the compiled example; docs/c-library.md has the command
+python benchmarks/exported.py LOAD     the compiled example; docs/reference/c-library.md has the command
 """
 
 from __future__ import annotations
