@@ -53,7 +53,9 @@ static struct llama_model *load(const char *path) {
     if (text_of("rpc")) {
         ggml_backend_reg_t (*add_server)(const char *) =
             ggml_backend_reg_get_proc_address(ggml_backend_reg_by_name("RPC"), "ggml_backend_rpc_add_server");
-        ggml_backend_register(add_server(text_of("rpc")));
+        ggml_backend_reg_t server = add_server(text_of("rpc"));
+        require(server, "cannot reach the server");
+        ggml_backend_register(server);
     }
     const struct llama_model_tensor_buft_override overrides[] = {{text_of("cpu"), ggml_backend_cpu_buffer_type()}, {0}};
     struct llama_model_params options = llama_model_default_params();

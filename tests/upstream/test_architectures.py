@@ -73,6 +73,8 @@ def test_the_check_raises_only_a_true_alarm(over_rpc, prompt, models):
             checked.append(model.stem)
             assert run.logits == expected, model.stem
             if not run.check.ok:
-                alarms[model.stem] = [(fault.weights, fault.remedy) for fault in run.check.faults]
-    assert alarms == {"xing4_0-moe": [("blk.0.attn_k_b.weight", "--no-repack")]}
+                alarms[model.stem] = {(fault.weights, fault.remedy) for fault in run.check.faults}
+                assert run_checked(prompt, model, *settings, "repack=0").check.ok
+    print(f"{len(checked)} models were checked, with alarms in {', '.join(alarms)}")
+    assert set().union(*alarms.values()) == {("blk.0.attn_k_b.weight", "--no-repack")}
     assert len(checked) >= LEAST_MODELS
