@@ -21,7 +21,7 @@ class Timing:
     runtime_seconds: float | None = None  # for the same product in a runtime, if one was given and takes it
     runtime_buffer_type: str | None = None
     call_seconds: float | None = None  # for `multiply` on device arrays with `out`, if the device takes such arrays
-    numpy_call_seconds: float | None = None  # for `multiply` on NumPy arrays, with the transfers
+    numpy_call_seconds: float | None = None  # for `multiply` on NumPy arrays, with the transfers, unless it is remote
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ from repack.verification.reports import Failure
 from repack.verification.synthetic import random_blocks
 
 _LARGEST_PLANE = 1024 * MIB
+_WARM_UP_SECONDS = 2.0
 _FAMILIES_FOR_BANKS = ("moe", "trans4")  # whose standard shape is a bank
 
 
@@ -61,8 +63,12 @@ def seconds_each(suite: Suite, enqueue: Callable[[int], object]) -> float:
 
 def call_seconds(suite: Suite, call: Callable[[int], object], first_calls: int = 1) -> float:
     """Time calls as a program meets them: by the host's clock, until the device has finished the last of a round."""
+    end = time.perf_counter() + _WARM_UP_SECONDS
     for turn in range(first_calls):
         call(turn)
+        suite.driver.finish()
+        if turn and time.perf_counter() > end:  # such long calls hide what a first one costs
+            break
     suite.wake()
     return _median_seconds(suite.driver.wall_seconds, call)
 
@@ -179,7 +185,8 @@ def _that_fits(info: DeviceInfo, layout: Layout, dims: Dims, tokens: int) -> Dim
     return next(split(layout, dims, limit)).dims(dims)
 
 
-def _timings(workload: Workload, batches: tuple[int, ...], copy_rate: float) -> Iterator[Timing]:
+def _timings(workload: Workload, batches: tuple[int, ...], copy_rate: float, is_local: bool) -> Iterator[Timing]:
+    """A call on a remote device would time the link."""
     arrays = workload.suite.driver.arrays
     for tokens in batches:
         measured = workload.time(tokens)
@@ -193,7 +200,7 @@ def _timings(workload: Workload, batches: tuple[int, ...], copy_rate: float) -> 
             gb_per_second=rate,
             share_of_copy=rate / copy_rate,
             call_seconds=workload.time_calls(tokens, arrays, with_out=True) if arrays else None,
-            numpy_call_seconds=workload.time_calls(tokens),
+            numpy_call_seconds=workload.time_calls(tokens) if is_local else None,
         )
 
 
@@ -216,7 +223,7 @@ def time_device(work: Sequence[Work], tokens: tuple[int, ...], tune: bool, place
             failures.append(dataclasses.replace(failure, message=f"{layout.id}: {failure.message}"))
         else:
             with altered(suite, tunes=tune):
-                timings += _timings(workload, batches, copy_rate)
+                timings += _timings(workload, batches, copy_rate, place.options.is_local)
         place.advance(1)
     return Benchmark(
         ok=not failures,

@@ -78,8 +78,14 @@ def test_out_on_the_device(loaded, cl):
     matrix.multiply(on_device, out=larger[1:6])
     assert np.array_equal(larger.get(), np.pad(expected, ((1, 2), (0, 0))))
 
-    by_rows = matrix.multiply(x, kernel="matvec")  # in which several work-groups read each row of x
-    assert np.array_equal(matrix.multiply(on_device, kernel="matvec", out=on_device).get(), by_rows)
+
+def test_out_may_be_x(cl, device_for):
+    """With more work-groups than run at once, the later ones would read the results of the first."""
+    driver = device_for("opencl")
+    matrix = repack.Device(discovery.suite_for(driver)).load(repack.random_tensor("q8_0", (2048, 2048), layout="moe"))
+    x = activations(2048)
+    on_device = cl.array.to_device(driver.queue, x)
+    assert np.array_equal(matrix.multiply(on_device, out=on_device).get(), matrix.multiply(x))
 
 
 def test_a_wrong_out_is_refused(loaded, cl):
