@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-PROMPT = (Path(__file__).parents[1] / "LICENSE").read_text("utf-8") * 2
+PROMPT = ((Path(__file__).parents[1] / "LICENSE").read_text("utf-8") * 3)[:2420]
 
 
 def timed(command):
