@@ -209,24 +209,30 @@ def measure_speed(build: Build, ways: Sequence[Way], rounds: int) -> None:
         print(f"| {way.label} | {spread(prompt, 0)} | {spread(generation, 1)} |")
 
 
+def cold_load(build: Build, way: Way) -> tuple[float, float]:
+    """The seconds until a server's first token, and the megabytes that it read."""
+    # In a virtual machine, the first cold load also pays for memory that the host has taken back.
+    drop_from_cache(way.model)
+    build.seconds_to_first_token(way)
+    drop_from_cache(way.model)
+    read_before = bytes_read_by_children()
+    return build.seconds_to_first_token(way), (bytes_read_by_children() - read_before) / MB
+
+
+def warm_load(build: Build, way: Way) -> tuple[float, float]:
+    """The seconds of a whole command, and until a server's first token."""
+    build.seconds_to_complete(way)  # for the same reason
+    return build.seconds_to_complete(way), build.seconds_to_first_token(way)
+
+
 def measure_loads(build: Build, ways: Sequence[Way], rounds: int) -> None:
-    """Time a whole command, and a server's start up to the first token. The ways take turns, as in `measure_speed`."""
-    samples: dict[Way, list[tuple[float, ...]]] = {way: [] for way in ways}
-    for _ in range(rounds):
-        for way in ways:
-            # In a virtual machine, the first cold load also pays for memory that the host has taken back.
-            drop_from_cache(way.model)
-            build.seconds_to_first_token(way)
-            drop_from_cache(way.model)
-            read_before = bytes_read_by_children()
-            cold = build.seconds_to_first_token(way)
-            read_bytes = bytes_read_by_children() - read_before
-            samples[way].append(
-                (build.seconds_to_complete(way), build.seconds_to_first_token(way), cold, read_bytes / MB)
-            )
+    """The ways take turns, as in `measure_speed`."""
+    warm = [{way: warm_load(build, way) for way in ways} for _ in range(rounds)]
+    cold = [{way: cold_load(build, way) for way in ways} for _ in range(rounds)]
     print("| from | one token, s | server, warm, s | cold, s | read when cold, MB |\n|---|--:|--:|--:|--:|")
     for way in ways:
-        *seconds, megabytes = zip(*samples[way], strict=True)
+        samples = [(*one[way], *other[way]) for one, other in zip(warm, cold, strict=True)]
+        *seconds, megabytes = zip(*samples, strict=True)
         print(f"| {way.label} | {' | '.join(spread(each, 3) for each in seconds)} | {spread(megabytes, 0)} |")
 
 

@@ -38,7 +38,7 @@ _USES = {
         "bench": "To time them, also beside your llama.cpp's.",
     },
     "To reach a device that has no Python": {
-        "agent": "To get the C program for --via, or for --runtime.",
+        "agent": "To get the agent for --via, or with --ggml the runner.",
     },
 }
 

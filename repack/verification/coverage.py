@@ -84,10 +84,10 @@ def describe(coverage: Coverage, findings: Findings) -> str:
     if not coverage.total:
         return "The model has no weights."
     sentences = [_describe_proved(coverage, findings)]
-    if coverage.proved < coverage.total:
-        sentences.append(_describe_rest(coverage, findings))
-    if findings.what_could_pass:
-        sentences.append(findings.what_could_pass)
+    rest = [_describe_rest(coverage, findings)] if coverage.proved < coverage.total else []
+    what_could_pass = [findings.what_could_pass] if findings.what_could_pass else []
+    # After "not checked at all", it would seem to speak of those weights too.
+    sentences += [*what_could_pass, *rest] if coverage.left_out else [*rest, *what_could_pass]
     return joined(" ", sentences)
 
 

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "holes.h"
 #include "origins.h"
 #include "saved_nodes.h"
 
@@ -74,17 +75,14 @@ static Judgement fault_in(Cause cause, const char *detail) {
     return judgement;
 }
 
-/* A model may have a matrix of zeros, but its file does not end in several tensors of them. */
-static bool lies_in_a_hole(const FileWeight *weights) {
-    const GgufFile *file = weights->gguf;
-    return file && file->blank_tensors >= 2 && weights->blocks >= file->bytes + file->size - file->final_zeros;
-}
-
 /* Judges the weights that the node has read whole, such as a norm's. */
 static Judgement judge_weights(CheckedNode *checked) {
     const Ggml *ggml = checked->graph->ggml;
-    if (checked->has_file_weights && lies_in_a_hole(&checked->weights))
+    if (checked->has_file_weights && lies_in_final_zeros(&checked->weights))
         return fault_in(IN_FILE, "the file ends in zeros that cover these weights, as an unfinished download does");
+    if (checked->has_file_weights && checked->graph->is_thorough &&
+        has_a_hole(ggml, checked->node->src[0], &checked->weights))
+        return fault_in(IN_FILE, "the weights have a long run of zeros, as an unfinished download leaves them");
     for (int i = 0; i < GGML_SOURCES; i++) {
         const GgmlTensor *source = checked->node->src[i];
         Values *values = &checked->inputs[i];

@@ -70,6 +70,6 @@ def overflow_warnings(overflows: Sequence[Overflow]) -> Iterator[str]:
         found = [overflow for overflow in overflows if overflow.backend == backend]
         yield (
             f"on {backend}, at N={listed({one.tokens for one in found})}, large activations overflow:"
-            f" {_worst_of_each_role(found)}. Models reach thousands, so if this one writes garbage, try it on another"
-            " backend"
+            f" {_worst_of_each_role(found)}. Models reach thousands, so if this one writes garbage, run it under"
+            " `repack run --check`"
         )

@@ -126,6 +126,18 @@ class TestFiles:
         run = run_checked(conda_prompt, with_changed_tensors(dense, tmp_path / "model.gguf", spoil))
         assert [(fault.cause, fault.weights) for fault in run.check.faults] == [("file", name)], run.text
 
+    @pytest.mark.parametrize(("start", "end", "is_a_hole"), [(1100, 80_000, True), (10 * 272, 400 * 272, False)])
+    def test_zeros_in_the_middle_are_a_hole_unless_they_are_whole_rows(
+        self, start, end, is_a_hole, checked, dense, tmp_path
+    ):
+        def blank(tensors):
+            tensors["blk.0.ffn_up.weight"].reshape(-1)[start:end] = 0
+
+        run = checked(with_changed_tensors(dense, tmp_path / "model.gguf", blank))
+        assert [(fault.cause, fault.weights) for fault in run.check.faults] == is_a_hole * [
+            ("file", "blk.0.ffn_up.weight")
+        ]
+
     def test_an_unfinished_download(self, checked, dense, tmp_path):
         whole = dense.read_bytes()
         (tmp_path / "model.gguf").write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
