@@ -31,10 +31,9 @@ def main():
     plain += ["-c", "4096", "-n", "16", "-no-cnv", "--temp", "0", "--ignore-eos"]
     checked = [sys.executable, "-m", "repack", "run", "--check", *plain]
     rounds = [(timed(plain), timed(checked)) for _ in range(options.rounds)]
-    medians = [statistics.median(seconds for seconds, _ in runs) for runs in zip(*rounds, strict=True)]
-    print(
-        f"{rounds[0][0][1]} tokens: {medians[0]:.1f} s plain, {medians[1]:.1f} s checked, {medians[1] / medians[0]:.1f} times"
-    )
+    without, with_check = (statistics.median(seconds for seconds, _ in runs) for runs in zip(*rounds, strict=True))
+    tokens = rounds[0][0][1]
+    print(f"{tokens} tokens: {without:.1f} s plain, {with_check:.1f} s checked, {with_check / without:.1f} times")
 
 
 if __name__ == "__main__":
