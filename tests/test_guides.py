@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -33,9 +32,9 @@ def commands_of(guide):
 
 def serve_until_ready(command, **options):
     with subprocess.Popen(["sh", "-c", f"exec {command}"], **options) as server:
-        assert any("listening on" in line for line in server.stdout)
-        server.send_signal(signal.SIGINT)
-        return subprocess.CompletedProcess(command, 0, "listening on " + server.communicate()[0])
+        is_ready = any("listening on" in line for line in server.stdout)
+        server.kill()
+    return subprocess.CompletedProcess(command, 0 if is_ready else 1, "")
 
 
 def follow(guide, folder, **variables):

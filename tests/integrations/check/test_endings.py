@@ -130,6 +130,7 @@ def test_options_of_the_check_need_it(option, tmp_path):
 def test_a_terminals_hang_up_reaches_the_program(command):
     pid, terminal = pty.fork()
     if not pid:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the suite may run under nohup
         os.execv(sys.executable, [*CHECK, *map(str, command), "end=wait"])
     printed = b""
     while b"done" not in printed:
