@@ -102,7 +102,7 @@ def test_a_program_for_another_processor_is_called_that(tmp_path):
     run = cli(
         "run", program_like(llama_cpp("bin/llama-gguf-hash"), tmp_path, lambda elf: elf[:18] + b"\x08" + elf[19:])
     )
-    assert run.code == 4 and "another kind of processor" in run.err
+    assert run.code == 4 and "another processor" in run.err
 
 
 @pytest.mark.parametrize(

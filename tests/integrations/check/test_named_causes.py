@@ -26,7 +26,7 @@ FAULTS = {
     "a norm fused into a product": ("FAULT_IN=MUL_MAT FAULT=tile ONLY_AFTER=MUL", "fusion", "the whole graph"),
     "the upload of a matrix": ("SPOILT_UPLOAD=blk.1.attn_v", "conversion", "MUL_MAT"),
     "the upload of a norm": ("SPOILT_UPLOAD=blk.1.ffn_norm", "conversion", "MUL"),
-    "a copy to the device": ("SPOILT_UPLOAD=embd#0", "operation", "copy between backends"),
+    "a copy to the device": ("SPOILT_UPLOAD=kq_mask", "operation", "copy between backends"),
 }
 
 
