@@ -68,6 +68,10 @@ typedef struct {
     X(void *, ggml_get_data, (const GgmlTensor *))                                                                     \
     X(size_t, ggml_nbytes, (const GgmlTensor *))
 
+#ifndef GGML_FUNCTIONS
+#define GGML_FUNCTIONS(X)
+#endif
+
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): these are parts of a declaration */
 #define GGML_MEMBER(result, name, parameters) result(*name) parameters;
 
