@@ -129,11 +129,17 @@ static Group narrow(Window *window) {
     Group group = {window->first, window->last};
     for (int too_far = group.last; group.first + 1 < too_far;) {
         const int middle = (group.first + too_far) / 2;
-        *(is_wrong_with(window, (Group){middle, group.last}) ? &group.first : &too_far) = middle;
+        if (is_wrong_with(window, (Group){middle, group.last}))
+            group.first = middle;
+        else
+            too_far = middle;
     }
     for (int too_far = group.first; too_far + 1 < group.last;) {
         const int middle = (too_far + group.last) / 2;
-        *(is_wrong_with(window, (Group){group.first, middle}) ? &group.last : &too_far) = middle;
+        if (is_wrong_with(window, (Group){group.first, middle}))
+            group.last = middle;
+        else
+            too_far = middle;
     }
     return group;
 }

@@ -49,7 +49,7 @@ static bool overlap(const Ggml *ggml, const GgmlTensor *one, const GgmlTensor *o
 static void read_inputs(CheckedNode *checked) {
     const Ggml *ggml = checked->graph->ggml;
     const GgmlTensor *node = checked->node;
-    for (int i = checked->has_file_weights; i < GGML_SOURCES; i++) {
+    for (int i = checked->has_file_weights ? 1 : 0; i < GGML_SOURCES; i++) {
         if (!reads_source(ggml, node, i) || !is_readable(ggml, node->src[i])) continue;
         const Region region = region_of(node->src[i]);
         checked->inputs[i] =

@@ -146,7 +146,10 @@ Survey survey_of(const Ggml *ggml, Values *values) {
             continue;
         }
         survey.suspect = i;
-        *(floats[i] == -INFINITY ? &survey.has_minus_infinity : &survey.is_spoilt) = true;
+        if (floats[i] == -INFINITY)
+            survey.has_minus_infinity = true;
+        else
+            survey.is_spoilt = true;
     }
     return survey;
 }
