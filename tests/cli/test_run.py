@@ -26,9 +26,17 @@ def library():
 def test_a_tiny_container_completes_a_prompt_as_its_gguf_does(tmp_path):
     source = write_model(tmp_path / "model.gguf", Tiny("llama", "smollm"))
     program, options = llama_cpp("bin/llama-completion"), ["-p", "the tide", "-n", "12", "--temp", "0", "-t", "1"]
-    expected = subprocess.run([program, "-m", source, *options], capture_output=True, check=True).stdout
-    done = subprocess.run([*RUN, program, "-m", repack.convert(source).output, *options], capture_output=True)
-    assert (done.returncode, done.stdout) == (0, expected) and len(expected) > len("the tide") + 6
+
+    def complete(model, *starter):
+        """It saves the tokens and the cache, and may exit before it has printed all its text."""
+        state = model.with_name(model.name + ".state")
+        command = [*starter, program, "-m", model, *options, "--prompt-cache", state, "--prompt-cache-all"]
+        return subprocess.run(command, capture_output=True, check=True), state.read_bytes()
+
+    _, expected = complete(source)
+    done, state = complete(repack.convert(source).output, *RUN)
+    token_count = int.from_bytes(state[8:12], "little")
+    assert state == expected and token_count > len("the tide") + 6
     assert done.stderr.count(b"repack: ") == 1
 
 
