@@ -41,7 +41,7 @@ def run_checked(
     report: str | None,
     junit_file: str | None,
 ) -> int:
-    """Return the exit code. `environment_for` takes the folder for the library's results."""
+    """Run the command, give its verdict, and return the exit code. `environment_for` takes the folder for results."""
     with (
         junit.reporting(junit_file, "run") as write_junit,
         report_file.reporting(report) as write_report,
@@ -51,7 +51,9 @@ def run_checked(
         status = handover.wait_for(command, environment_for(results))
         check = repack.read_run_check(results)
         trouble = _trouble(check, status)
-        lines = [*(check.verdict if check.ok or check.faults else []), *filter(None, [trouble])]
+        lines = list(check.verdict) if check.ok or check.faults else []
+        if trouble:
+            lines.append(trouble)
         console.tell(["", *(f"repack: {line}" for line in lines)])
         write_junit(junit.checked_run(check, trouble, time.monotonic() - started))
         program_exit_code = handover.exit_code_of(status)

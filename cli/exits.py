@@ -12,11 +12,10 @@ from typing import NoReturn
 import click
 
 import repack
-from repack.cli import console, junit
+from repack.cli import console, handover, junit
 from repack.formats.messages import for_command_line, message_of
 
 _INTERNAL_ERROR = 70  # sysexits.h; Python's own 1 would read as a failed verification
-_SIGNAL_EXITS = 128  # as a shell counts them: this plus the signal's number
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
 
@@ -71,7 +70,7 @@ def run(commands: click.Group, arguments: list[str] | None) -> NoReturn:
     except repack.RepackError as error:
         code = _fail(error.exit_code, message_of(error), as_json)
     except _Stopped as stopped:
-        code = _fail(_SIGNAL_EXITS + stopped.signal, f"stopped by {stopped.signal.name}", as_json)
+        code = _fail(handover.exit_code_of(-stopped.signal), f"stopped by {stopped.signal.name}", as_json)
     except Exception as error:
         message = f"unexpected {error!r}; unless the machine ran out of something, this is a bug in repack"
         code = _fail(_INTERNAL_ERROR, message, as_json, log=traceback.format_exc())

@@ -64,5 +64,5 @@ def wait_for(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 
 def exit_code_of(status: int) -> int:
-    """As a shell reports a status."""
+    """Turn a status of `subprocess` into a shell's exit code, which for a signal is 128 plus its number."""
     return status if status >= 0 else 128 - status

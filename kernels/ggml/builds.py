@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import mmap
+import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +27,7 @@ _LIBRARY_NAMES = ("libggml.so", "libggml.so.*", "libggml.dylib", "libggml.*.dyli
 _STATIC_LIBRARIES = ("libggml.a", "*/libggml.a", "ggml/src/libggml.a", "*build*/ggml/src/libggml.a")
 _LOADED_LIBRARY = re.compile(r"^\s*libggml\.so\S* => (/.*) \(0x", re.MULTILINE)
 _LDD_SECONDS = 20
+_LIBRARY_PATH = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
 
 _SIGNS_OF_A_PEER = (b"repack-runner protocol", b"repack-agent protocol")
 _SIGNS_OF_SHARED_GGML = (b"\0libggml.so", b"\0libggml-base.so", b"\0libllama", b"/libggml.", b"/libllama")
@@ -34,6 +37,11 @@ _SIGNS_OF_STATIC_GGML = (b"GGML_ASSERT(",)
 class Build(NamedTuple):
     library: Path  # libggml, which brings the others
     modules: Path | None  # the folder of its backends, which it loads from there unless it is linked with them
+
+    def search_path(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """Return the variable that puts its folder first. A moved build would else load from where it was made."""
+        folders = [str(self.library.parent), *filter(None, [environment.get(_LIBRARY_PATH)])]
+        return {_LIBRARY_PATH: os.pathsep.join(folders)}
 
 
 def link_the_runner() -> Message:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from pathlib import Path
 
 from repack.formats.errors import NoDeviceError
@@ -18,7 +17,6 @@ from repack.kernels.remote.link import Link, split_command
 from repack.kernels.remote.protocol import RunnerKind
 
 SHIPPED_RUNNER = Path(__file__).with_name("repack-runner")
-_LIBRARY_PATH = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
 _KNOWN_VERSIONS = "repack knows the ggml of llama.cpp b5649 to 1.0"
 
 
@@ -34,9 +32,8 @@ def _require_shipped_runner(build: Build) -> None:
 
 def _environment(build: Build | None, for_timing: bool) -> dict[str, str]:
     environment = dict(os.environ)
-    if build:  # its folder comes first, or one that was moved would load libraries from where it was made
-        folders = [str(build.library.parent), *filter(None, [os.environ.get(_LIBRARY_PATH)])]
-        environment[_LIBRARY_PATH] = os.pathsep.join(folders)
+    if build:
+        environment |= build.search_path(environment)
     if not for_timing:  # the host needs the cores between calls, and threads that spin make that many times slower
         environment.setdefault("OMP_WAIT_POLICY", "passive")
     return environment

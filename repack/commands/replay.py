@@ -58,8 +58,7 @@ def replay(path: StrPath, *, runtime: StrPath, device: str | None = None) -> Run
         )
     with tempfile.TemporaryDirectory(prefix="repack-") as results:
         environment = run_environment(check=True, results=results)
-        searched = [str(build.library.parent), *filter(None, [environment.get("LD_LIBRARY_PATH")])]
-        environment["LD_LIBRARY_PATH"] = os.pathsep.join(searched)
+        environment |= build.search_path(environment)
         words = [os.fspath(path), str(build.library), str(build.modules or ""), device or ""]
         command = [sys.executable, "-I", "-S", "-c", _CALL_THE_LIBRARY, *words]
         _raise_for(subprocess.run(command, env=environment, capture_output=True, errors="replace", check=False), path)

@@ -28,7 +28,7 @@ def _find(program: str, environment: Mapping[str, str]) -> Path:
 
 
 def _folder_for_failures(path: StrPath) -> str:
-    """Make it now, and not after a long run. The program may change its own folder."""
+    """Make the folder before a long run needs it, and return its full path, since the program may change its own."""
     try:
         os.makedirs(path, exist_ok=True)
     except OSError as error:

@@ -134,9 +134,8 @@ class TestFiles:
             tensors["blk.0.ffn_up.weight"].reshape(-1)[start:end] = 0
 
         run = checked(with_changed_tensors(dense, tmp_path / "model.gguf", blank))
-        assert [(fault.cause, fault.weights) for fault in run.check.faults] == is_a_hole * [
-            ("file", "blk.0.ffn_up.weight")
-        ]
+        expected = [("file", "blk.0.ffn_up.weight")] if is_a_hole else []
+        assert [(fault.cause, fault.weights) for fault in run.check.faults] == expected
 
     def test_an_unfinished_download(self, checked, dense, tmp_path):
         whole = dense.read_bytes()

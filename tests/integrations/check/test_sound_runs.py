@@ -79,10 +79,10 @@ def test_the_programs_own_callback_sees_each_node_once(prompt, dense, tmp_path):
     assert printed(repack.run_environment(check=True, base=plain)) == printed(plain) != b"0 nodes\n"
 
 
-@pytest.mark.parametrize(("every", "later_checked"), [(None, 2), (1, 66)])
+@pytest.mark.parametrize(("every", "later_checked"), [(None, 3), (1, 66)])
 def test_a_long_run_is_sampled(every, later_checked, checked, dense):
     check = checked(dense, "tokens=1", "more=129", check_every=every).check
-    assert (check.graphs, check.checked_graphs) == (130, 64 + later_checked + (every is None))
+    assert (check.graphs, check.checked_graphs) == (130, 64 + later_checked)
 
 
 @pytest.mark.parametrize("settings", ["tokens=40", "tokens=40 layers=0"])
