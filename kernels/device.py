@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from repack.formats.errors import DriverError
 from repack.formats.messages import option
@@ -60,7 +60,7 @@ def is_discrete_gpu(info: DeviceInfo) -> bool:
     return info.type == "gpu" and not info.shares_host_memory
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes three times as long to make
 class Buffer:
     """Device memory, released when the last reference to it goes."""
 
@@ -87,20 +87,50 @@ class CompiledKernel:
     local_bytes: int = 0
 
 
+class Gap(NamedTuple):
+    """An argument of a launch that is given later, as an item of a list of buffers."""
+
+    argument: int
+    item: int
+
+
+class OpenLaunch(NamedTuple):
+    """The launch of a whole grid, which still lacks some of its buffers. `args` may hold anything in their places."""
+
+    kernel: CompiledKernel
+    groups: tuple[int, int]
+    items: int
+    args: Sequence[Buffer | int]
+    operands: list[Gap]
+    scratch: list[Gap]
+
+
+class BoundLaunches(Protocol):
+    """Launches whose arguments stay with the driver from one call to the next. They keep no buffer alive."""
+
+    def set_scratch(self, scratch: Sequence[Buffer]) -> None:
+        """Call it before the first `enqueue`, and again once any of these buffers has been replaced."""
+
+    def enqueue(self, operands: Sequence[Buffer], with_event: bool) -> Any:
+        """Queue them all. Return the API's event of the last, or None if that is not asked for."""
+
+
 SpareBuffer = Callable[[str, int], Buffer]  # gives scratch for a purpose, of at least that many bytes
+# Takes x, the ids, y, and whether an event is wanted. It returns that of its last launch, or None.
+EnqueueProduct = Callable[[Buffer, Buffer | None, Buffer, bool], Any]
 
 
 class Interop(Protocol):
     """Works with the contiguous arrays that an API's own Python package keeps on the device."""
 
-    def source(self, array: Any, spare: SpareBuffer, purpose: str) -> Buffer:
-        """Memory that holds the array once the work that is pending on it is done."""
+    def form(self, array: Any) -> Hashable:
+        """All that a product checks of an operand, which may be anything. It tells nothing of the array's memory."""
 
-    def target(self, array: Any, x: Any, spare: SpareBuffer, purpose: str) -> Buffer:
-        """Memory for the array's new values, which kernels may write while they read `x`. Call `written` next."""
+    def run(self, enqueue: EnqueueProduct, x: Any, ids: Any, out: Any, spare: SpareBuffer) -> None:
+        """Queue a product after the work that is pending on its arrays, and make later users of `out` wait for it.
 
-    def written(self, array: Any, target: Buffer) -> None:
-        """Give the array the values of its `target`, and make its later users wait for what is queued now."""
+        `ids` may also be a Buffer, or None.
+        """
 
     def whole_buffers(self, arrays: Sequence[Any]) -> list[Buffer]:
         """The arrays' own memory. Raise unless kernels can use each where it lies, and none is another's."""
@@ -155,6 +185,10 @@ class Driver(ABC):
     def read_into(self, buffer: Buffer, out: NDArray[Any]) -> None:
         """Wait for the queue, and fill a contiguous array from the start of `buffer`."""
         out[...] = self.read(buffer, out.nbytes).view(out.dtype).reshape(out.shape)
+
+    def bind(self, launches: Sequence[OpenLaunch]) -> BoundLaunches | None:
+        """A quicker way than `launch` to repeat these launches, if this driver has one."""
+        return None
 
     def flush(self) -> None:  # noqa: B027 (a driver that submits each launch by itself has nothing to do)
         """Submit what is queued, without waiting for it."""

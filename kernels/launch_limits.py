@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from repack.formats.errors import NoDeviceError
+from repack.formats.geometry import Dims
 from repack.kernels.device import DeviceInfo
 from repack.kernels.spec import LaunchGrid
 
 UNLIMITED = 1 << 62
+MAX_POSITIONS = 4096  # in one launch for NumPy arrays; verify launches as many
 # A core of the slowest phone GPUs takes about 0.2 s for this many multiply-adds. Mali's drivers allow from 0.5 s.
 _WORK_PER_SMALL_CORE = 1 << 27
 _ASSUMED_CORES = 4
@@ -28,6 +30,11 @@ def launch_budget(info: DeviceInfo) -> int:
     if info.shares_host_memory or not info.memory:
         return _WORK_PER_SMALL_CORE * compute_units(info)
     return _WORK_PER_BYTE * info.memory
+
+
+def most_positions(info: DeviceInfo, dims: Dims) -> int:
+    """The positions of a NumPy array that one launch takes."""
+    return min(MAX_POSITIONS, info.max_buffer // (4 * max(dims.rows, dims.columns)))
 
 
 class Slice(NamedTuple):

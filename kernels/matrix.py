@@ -13,16 +13,16 @@ from repack.formats.errors import UsageError
 from repack.formats.geometry import Dims
 from repack.formats.layouts import Layout
 from repack.formats.limits import MIB
-from repack.kernels.device import BuildError, DeviceInfo, Interop
+from repack.kernels.device import BuildError, Interop
 from repack.kernels.forks import abandon_in_forks
 from repack.kernels.indices import as_array, checked_indices, chosen_rows
+from repack.kernels.launch_limits import most_positions
 from repack.kernels.parts import load_part, split
 from repack.kernels.prepared import Call, PreparedProduct, launches_of
 from repack.kernels.spec import Part, Product
 from repack.kernels.suite import CutLaunch, Suite
 from repack.kernels.tuning import quickest
 
-MAX_POSITIONS = 4096  # in one launch for NumPy arrays; verify launches as many
 _DEQUANTIZED_BYTES = 256 * MIB  # at once
 _MOST_PREPARED = 32  # kinds of call, for each matrix
 _F32, _ID_TYPES = np.dtype(np.float32), (np.dtype(np.int32), np.dtype(np.uint32))
@@ -32,11 +32,6 @@ def default_product(suite: Suite, offered: Sequence[Product], part: Part, positi
     if suite.tunes:
         return quickest(suite, offered, part, positions, routed)
     return min(offered, key=lambda product: product.cost(suite, part, positions, routed))
-
-
-def most_positions(info: DeviceInfo, dims: Dims) -> int:
-    """The positions of a NumPy array that one launch takes."""
-    return min(MAX_POSITIONS, info.max_buffer // (4 * max(dims.rows, dims.columns)))
 
 
 class DeviceMatrix:
@@ -50,8 +45,9 @@ class DeviceMatrix:
         # Choosing takes longer than a small product.
         self._offers: dict[bool, list[Product]] = {}
         self._defaults: dict[tuple[int, bool], Product] = {}
-        self._calls: dict[Hashable, tuple[Call, tuple[int, ...]]] = {}
         self._prepared: dict[tuple[Call, bool, CutLaunch], PreparedProduct] = {}
+        # For calls on device arrays that have passed the checks: one of those, and the shape of the result.
+        self._checked: dict[Hashable, tuple[PreparedProduct, tuple[int, ...]]] = {}
         abandon_in_forks(self)
         regions = split(layout, self._dims, suite.driver.info.max_buffer)
         with suite.in_use():
@@ -107,34 +103,37 @@ class DeviceMatrix:
         if x.dtype != _F32 or not x.flags.c_contiguous:
             raise UsageError(f"a device array must be contiguous float32, and this is {x.dtype} or strided")
         routed = ids is not None
-        key = (x.shape, ids.shape if routed else None, kernel, ids_stay)
-        if key not in self._calls:
-            positions, picks, shape = self._count(x.shape, ids)
-            product = _default_for_launch(self, positions, routed) if kernel is None else self._named(kernel, routed)
-            self._calls[key] = Call(product, positions, picks, routed, ids_stay), shape
-        return self._calls[key]
+        positions, picks, shape = self._count(x.shape, ids)
+        product = _default_for_launch(self, positions, routed) if kernel is None else self._named(kernel, routed)
+        return Call(product, positions, picks, routed, ids_stay), shape
 
     def _check_device_out(self, out: Any, shape: tuple[int, ...]) -> None:
         if not self._suite.driver.interop(out) or not _can_hold(out, shape):
             raise _wrong_out(out, "a pyopencl", shape)
 
     def _multiply_on_device(self, interop: Interop, x: Any, experts: Any, kernel: str | None, out: Any) -> Any:
-        suite, ids_stay = self._suite, experts is not None and self._can_stay_on_device(experts)
-        ids = experts if experts is None or ids_stay else self._checked_ids(experts)
-        call, shape = self._call_on_device(x, ids, kernel, ids_stay)
+        """A small product takes less time than this, so a call like an earlier one is not checked again."""
+        suite, form = self._suite, interop.form
+        key = (form(x), form(experts), form(out), kernel, suite.poisons_results, suite.cut_launch)
+        if checked := self._checked.get(key):
+            prepared, shape = checked
+        else:
+            ids_stay = experts is not None and self._can_stay_on_device(experts)
+            ids = experts if experts is None or ids_stay else self._checked_ids(experts)
+            call, shape = self._call_on_device(x, ids, kernel, ids_stay)
+            if out is not None:
+                self._check_device_out(out, shape)
+            if not call.positions:
+                return interop.empty(shape, like=x) if out is None else out
+            prepared = self._prepare(call)
+            if call.routed and not ids_stay:  # then their values must be checked on every call
+                experts = suite.put("ids", ids)
+            else:
+                self._checked[key] = prepared, shape
         if out is None:
             out = interop.empty(shape, like=x)
-        else:
-            self._check_device_out(out, shape)
-        if not call.positions:
-            return out
-        prepared, ids_buffer = self._prepare(call), None
-        if call.routed:
-            ids_buffer = interop.source(ids, suite.scratch, "ids") if ids_stay else suite.put("ids", ids)
-        y = interop.target(out, x, suite.scratch, "y")
         self._queued = True
-        prepared.enqueue(interop.source(x, suite.scratch, "x"), ids_buffer, y)
-        interop.written(out, y)
+        interop.run(prepared.enqueue, x, experts, out, suite.scratch)
         return out
 
     def _multiply_from_host(self, x: Array, experts: Any, kernel: str | None, out: Any) -> Any:
@@ -191,6 +190,7 @@ class DeviceMatrix:
         if prepared is None:
             if len(self._prepared) == _MOST_PREPARED:
                 del self._prepared[next(iter(self._prepared))]
+                self._checked.clear()
             prepared = self._prepared[key] = PreparedProduct(suite, launches_of(suite, self._parts, self._dims, call))
         return prepared
 

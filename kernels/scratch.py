@@ -26,6 +26,7 @@ class Scratch:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._by_purpose: dict[str, Buffer] = {}
+        self.version = object()  # for as long as it stays the same object, no buffer has been replaced
 
     def _allocate(self, nbytes: int) -> Buffer:
         return self._driver.allocate(nbytes)
@@ -33,6 +34,7 @@ class Scratch:
     def __call__(self, purpose: str, nbytes: int) -> Buffer:
         """Return a buffer of at least that size, which the next call for the same purpose takes over."""
         if purpose not in self._by_purpose or self._by_purpose[purpose].nbytes < nbytes:
+            self.version = object()
             self._by_purpose.pop(purpose, None)  # first, to free its memory
             self._by_purpose[purpose] = self._allocate(ceil_div(nbytes, 16) * 16)
         return self._by_purpose[purpose]

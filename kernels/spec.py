@@ -109,6 +109,9 @@ class Kernel:
     def label(self, layout: Layout | None) -> str:
         return f"{self.name}[{layout.id}]" if layout else self.name
 
+    def parameters_for(self, layout: Layout | None) -> Mapping[str, int]:
+        return self.parameters
+
     def local_bytes_for(self, layout: Layout | None) -> int:
         if layout and layout.type.has_minimum and layout.type.weights_per_scale < BLOCK:
             return self.local_bytes + self.half_minimum_bytes
@@ -145,6 +148,7 @@ class Operands(NamedTuple):
     picks: int
     y_stride: int
     y_first: int = 0  # the floats in y before the first result
+    all_experts: int = 0  # unless 0, a product that `marks_unknown_ids` gives NaN for an id of this or more
 
     def arguments(self, part: Part) -> dict[str, Argument]:
         """Those that every product kernel has."""
@@ -181,6 +185,11 @@ class Product(Kernel, ABC):
     @property
     def is_batched(self) -> bool:
         return self.tile_tokens > 1
+
+    @property
+    def marks_unknown_ids(self) -> bool:
+        """Whether it heeds `Operands.all_experts`. The others write nothing for an expert that does not exist."""
+        return False
 
     @abstractmethod
     def enqueue(self, suite: Suite, parts: Sequence[Part], operands: Operands) -> None:

@@ -64,7 +64,7 @@ class Suite(ABC):
         abandon_in_forks(self)
         driver.remedy = driver_remedy(may_try_portable=not portable)
         self._turn = threading.RLock()
-        self._watch = watch
+        self.watch = watch
         self._compiled: dict[tuple[str, bool], CompiledKernel] = {}
         self._counters: dict[str, Buffer] = {}
         self._recorded: list[Launch] | None = None
@@ -101,8 +101,8 @@ class Suite(ABC):
 
     def announce(self, doing: str, label: str | None = None) -> None:
         """Tell the supervisor, if there is one, what the driver is about to do, and with which kernel."""
-        if self._watch:
-            self._watch(Step(f"{doing} {label}" if label else doing, kernel=label))
+        if self.watch:
+            self.watch(step_of(doing, label))
 
     def _compile(self, kernel: Kernel, layout: Layout | None, small_buffers: bool = True) -> CompiledKernel:
         label = kernel.label(layout)
@@ -176,7 +176,7 @@ class Suite(ABC):
         """Queue a launch with these arguments: its own, or those with real buffers for its stand-ins."""
         compiled = launch.compiled
         is_new = compiled.label not in self.labels_run
-        if self._watch and (is_new or launch.layout):  # later on, a short kernel counts as a part of its product
+        if self.watch and (is_new or launch.layout):  # later on, a short kernel counts as a part of its product
             self.announce("running", compiled.label)
         for first_group, groups in launch.slices:
             if first_group != (0, 0):
@@ -184,7 +184,7 @@ class Suite(ABC):
             self.driver.launch(compiled, groups, launch.items, values, first_group)
         if is_new:
             self.labels_run[compiled.label] = None
-            if self._watch:
+            if self.watch:
                 self.driver.finish()  # some drivers compile only now
 
     def record(self, enqueue: Callable[[], object]) -> list[Launch]:
@@ -215,6 +215,11 @@ class Suite(ABC):
             self.fill(buffer, nbytes // 4, 0)  # a write might wait for all that is queued
             self._counters[purpose] = buffer
         return self._counters[purpose]
+
+    def counters_are_zeros(self, purpose: str) -> bool:
+        """Wait for the queue, and tell whether the kernels have left those counters as they must, if there are any."""
+        buffer = self._counters.get(purpose)
+        return buffer is None or not self.driver.read(buffer, buffer.nbytes).any()
 
     def results(self, purpose: str, floats: int) -> Buffer:
         """Scratch for a kernel to write."""
@@ -260,6 +265,10 @@ class Suite(ABC):
             K=columns,
             count=len(rows),
         )
+
+
+def step_of(doing: str, label: str | None) -> Step:
+    return Step(f"{doing} {label}" if label else doing, kernel=label)
 
 
 def is_poison(value: float) -> bool:

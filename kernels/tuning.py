@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from repack.kernels.launch_limits import most_positions
 from repack.kernels.spec import Operands, Part, Product
 from repack.kernels.suite import Suite
 
 _HOPELESS = 8  # times the least estimate
 _SECONDS_A_ROUND, _MOST_REPEATS, _ROUNDS = 0.0007, 40, 2
 _LONG_ENOUGH = 0.02  # seconds, for one timing to do
-_MOST_TIMED_POSITIONS = 4096
 _ACTIVATION = 0x3F000000  # 0.5, since a kernel may skip zeros
 
 
@@ -65,8 +65,7 @@ def quickest(suite: Suite, offered: Sequence[Product], part: Part, positions: in
 
     `part` is a tensor's first.
     """
-    most = suite.driver.info.max_buffer // (4 * max(part.dims.rows, part.dims.columns))
-    timed = min(1 << (positions - 1).bit_length(), _MOST_TIMED_POSITIONS, most)
+    timed = min(1 << (positions - 1).bit_length(), most_positions(suite.driver.info, part.dims))
     key = (part.layout.id, part.dims, timed, routed)
     if key not in suite.corrections:
         suite.corrections[key] = _corrections(suite, offered, part, timed, routed)

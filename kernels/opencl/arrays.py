@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from repack.formats.arrays import Array
 from repack.formats.errors import UsageError
-from repack.kernels.device import Buffer, SpareBuffer
+from repack.kernels.device import Buffer, EnqueueProduct, SpareBuffer
 
 _F32 = np.dtype(np.float32)
 
@@ -25,15 +25,36 @@ class Arrays:
 
         self._queue, self._module = queue, pyopencl.array
         self._model = functools.lru_cache(maxsize=256)(functools.partial(_without_memory, queue))
+        self._latest: Any = None  # the event of the last result
 
-    def _wait_for(self, array: Any) -> None:
-        """The queue runs in order, so only the work of others needs a barrier."""
-        for event in array.events:
-            if event.command_queue != self._queue:
-                cl.enqueue_barrier(self._queue, wait_for=array.events)
-                return
+    def form(self, array: Any) -> Hashable:
+        if isinstance(array, self._module.Array):
+            return array.shape, array.strides, array.dtype, array.context.int_ptr
+        kind: type = type(array)
+        return kind
 
-    def source(self, array: Any, spare: SpareBuffer, purpose: str) -> Buffer:
+    def run(self, enqueue: EnqueueProduct, x: Any, ids: Any, out: Any, spare: SpareBuffer) -> None:
+        if ids is not None and type(ids) is not Buffer:
+            ids = self._source(ids, spare, "ids")
+        source = self._source(x, spare, "x")
+        memory, events = out.base_data, out.events
+        if events and (len(events) > 1 or events[0] is not self._latest):
+            self._wait_for(out)
+            transfers = list(filter(_waits_if_dropped, events))
+        else:
+            transfers = []
+        if out.offset or memory == x.base_data:
+            y = spare("y", out.nbytes)
+            enqueue(source, ids, y, False)
+            event = cl.enqueue_copy(self._queue, memory, y.handle, byte_count=out.nbytes, dst_offset=out.offset)
+        else:
+            event = enqueue(source, ids, Buffer(memory, out.nbytes), True) or cl.enqueue_marker(self._queue)
+        # The new event follows the old ones. `add_event` would keep those, and wait for them once it has a dozen.
+        events[:] = [*transfers, event]
+        self._latest = event
+
+    def _source(self, array: Any, spare: SpareBuffer, purpose: str) -> Buffer:
+        """Memory that holds the array once the work that is pending on it is done."""
         self._wait_for(array)
         if not array.offset:
             return Buffer(array.base_data, array.nbytes)
@@ -41,19 +62,19 @@ class Arrays:
         cl.enqueue_copy(self._queue, copy.handle, array.base_data, byte_count=array.nbytes, src_offset=array.offset)
         return copy
 
-    def target(self, array: Any, x: Any, spare: SpareBuffer, purpose: str) -> Buffer:
-        self._wait_for(array)
-        if array.offset or array.base_data == x.base_data:
-            return spare(purpose, array.nbytes)
-        return Buffer(array.base_data, array.nbytes)
+    def _wait_for(self, array: Any) -> None:
+        """The queue runs in order, so only the work of others needs a barrier.
 
-    def written(self, array: Any, target: Buffer) -> None:
-        if target.handle is not array.base_data:
-            cl.enqueue_copy(
-                self._queue, array.base_data, target.handle, byte_count=array.nbytes, dst_offset=array.offset
-            )
-        # The new event follows the old ones. `add_event` would keep those, and wait for them once it has a dozen.
-        array.events[:] = [*filter(_waits_if_dropped, array.events), cl.enqueue_marker(self._queue)]
+        To ask an event for its queue is slow. That of a transfer, which stays with an input, can keep the answer.
+        """
+        for event in array.events:
+            if event is self._latest or getattr(event, "_repack_queue", None) is self._queue:
+                continue
+            if event.command_queue != self._queue:
+                cl.enqueue_barrier(self._queue, wait_for=array.events)
+                return
+            if isinstance(event, cl.NannyEvent):
+                event._repack_queue = self._queue
 
     def whole_buffers(self, arrays: Sequence[Any]) -> list[Buffer]:
         if any(array.offset or not array.size for array in arrays):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
 import time
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,15 +19,18 @@ import pyopencl as cl
 from repack.formats.arrays import Array
 from repack.formats.errors import DriverError, UsageError
 from repack.kernels.device import (
+    BoundLaunches,
     Buffer,
     BuildError,
     CompiledKernel,
     DeviceInfo,
     Driver,
     Interop,
+    OpenLaunch,
     OutOfMemoryError,
     Program,
 )
+from repack.kernels.forks import abandon_in_forks
 from repack.kernels.opencl import launches
 from repack.kernels.opencl.arrays import Arrays
 from repack.kernels.opencl.info import describe
@@ -85,6 +89,82 @@ class _Kernel:
             self.kernel.set_scalar_arg_dtypes([None if isinstance(arg, Buffer) else np.uint32 for arg in args])
             self._knows_types = True
         self.kernel.set_args(*[arg.handle if isinstance(arg, Buffer) else arg for arg in args])
+
+
+class _Operand:
+    """A buffer of the caller's, with the arguments that take it."""
+
+    def __init__(self, item: int, arguments: list[tuple[launches.KernelObject, int]]) -> None:
+        self.item, self._arguments = item, arguments
+        self._cell = ctypes.c_void_p()
+        self._setters = [kernel.setter(argument, self._cell) for kernel, argument in arguments]
+        # The `__dict__` of the pyopencl buffer that is set. That tells it from all others, and lets it be freed.
+        # Its address would not do, since the next buffer often gets the same.
+        self.identity: object = None
+
+    def set(self, buffer: Buffer) -> None:
+        self.identity = None
+        try:
+            self._cell.value = buffer.handle.int_ptr
+        except AttributeError:  # shared virtual memory
+            for kernel, argument in self._arguments:
+                kernel.set(argument, buffer)
+            return
+        for setter in self._setters:
+            if status := setter():
+                raise launches.failure("clSetKernelArg", status)
+        self.identity = buffer.handle.__dict__
+
+
+class _BoundLaunches:
+    """Each launch has a kernel object of its own, so only the buffers that change need to be set again."""
+
+    def __init__(self, driver: OpenCLDriver, open_launches: Sequence[OpenLaunch]) -> None:
+        self._driver, self._last_label = driver, open_launches[-1].kernel.label
+        self._kernels = [(_with_fixed_arguments(launch), launch) for launch in open_launches]
+        abandon_in_forks(self)
+        arguments = defaultdict(list)
+        for kernel, launch in self._kernels:
+            for argument, item in launch.operands:
+                arguments[item].append((kernel, argument))
+        self._operands = [_Operand(item, its_arguments) for item, its_arguments in arguments.items()]
+        self._event = ctypes.c_void_p()
+        self._without_event = [self._launcher(kernel, launch, None) for kernel, launch in self._kernels]
+        self._with_event = [*self._without_event[:-1], self._launcher(*self._kernels[-1], self._event)]
+
+    def _launcher(
+        self, kernel: launches.KernelObject, launch: OpenLaunch, event: ctypes.c_void_p | None
+    ) -> tuple[Callable[[], int], str]:
+        return kernel.launcher(self._driver.queue.int_ptr, launch.groups, launch.items, event), launch.kernel.label
+
+    def set_scratch(self, scratch: Sequence[Buffer]) -> None:
+        for kernel, launch in self._kernels:
+            with self._driver._failing_as(f"launching {launch.kernel.label}", launch.kernel.label):
+                for argument, item in launch.scratch:
+                    kernel.set(argument, scratch[item])
+
+    def enqueue(self, operands: Sequence[Buffer], with_event: bool) -> Any:
+        label = self._driver._last = self._last_label
+        try:
+            for operand in self._operands:
+                buffer = operands[operand.item]
+                if buffer.handle.__dict__ is not operand.identity:
+                    operand.set(buffer)
+            for launcher, label in self._with_event if with_event else self._without_event:  # noqa: B007
+                if status := launcher():
+                    raise launches.failure("clEnqueueNDRangeKernel", status)
+        except cl.Error as error:
+            raise self._driver._failure(error, f"launching {label}", label) from None
+        return cl.Event.from_int_ptr(self._event.value, retain=False) if with_event else None
+
+
+def _with_fixed_arguments(launch: OpenLaunch) -> launches.KernelObject:
+    kernel = launches.KernelObject(launch.kernel.handle.kernel)
+    gaps = {gap.argument for gap in launch.operands + launch.scratch}
+    for argument, value in enumerate(launch.args):
+        if argument not in gaps:
+            kernel.set(argument, value)
+    return kernel
 
 
 class OpenCLDriver(Driver):
@@ -187,6 +267,11 @@ class OpenCLDriver(Driver):
             launches.launch(self._queue_pointer, kernel.handle.pointer, groups, items, first_group)
         except cl.Error as error:
             raise self._failure(error, f"launching {kernel.label}", kernel.label) from None
+
+    def bind(self, launches: Sequence[OpenLaunch]) -> BoundLaunches:
+        label = launches[-1].kernel.label
+        with self._failing_as(f"launching {label}", label):
+            return _BoundLaunches(self, launches)
 
     def flush(self) -> None:
         with self._failing_as(f"running {self._last}", self._last):

@@ -18,7 +18,7 @@ from repack.formats.layouts import Layout
 from repack.kernels import launch_limits
 from repack.kernels.device import Buffer
 from repack.kernels.formulas import Traced, formula_of
-from repack.kernels.matrix import default_that_builds, most_positions, offered_for_shape
+from repack.kernels.matrix import default_that_builds, offered_for_shape
 from repack.kernels.opencl import programs
 from repack.kernels.parts import load_part, split
 from repack.kernels.prepared import Call, launches_of, stand_ins
@@ -112,7 +112,8 @@ class Description:
 
     def as_json(self, most_tokens: int) -> Json:
         layout, dims, experts_per_token = self._shape
-        fitting = max(1, most_positions(self._suite.driver.info, dims) // max(1, experts_per_token))
+        most_positions = launch_limits.most_positions(self._suite.driver.info, dims)
+        fitting = max(1, most_positions // max(1, experts_per_token))
         singles = map(self._range_of_one, range(1, min(most_tokens, fitting) + 1))
         alike = itertools.groupby(singles, key=lambda single: single["launches"])
         return {

@@ -167,7 +167,7 @@ class Workload:
             lap, copy = divmod(turn, len(self.matrices))
             self.matrices[copy].multiply(x, routes[lap % len(routes)], out=out)
 
-        return call_seconds(self.suite, call, first_calls=len(self.matrices))
+        return call_seconds(self.suite, call, first_calls=2 * len(self.matrices))  # a second call binds its launches
 
 
 def _standard_dims(layout: Layout, on_cpu: bool) -> Dims:

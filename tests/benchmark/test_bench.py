@@ -1,9 +1,16 @@
 """What `bench` times, for the arguments that it is given. No test looks at how fast anything is."""
 
+from unittest import mock
+
 import pytest
 
 import repack
+from repack.benchmark import method, timing
+from repack.formats.geometry import Dims
+from repack.formats.layouts import LAYOUTS
+from repack.kernels import discovery
 from support.commands import command
+from support.devices import Borrowed, local_device
 from support.runner import faulty_runtime
 
 
@@ -16,10 +23,20 @@ def test_a_runtime_is_timed_on_the_same_shapes_and_tokens():
 
     timings = run.json["timings"]
     cases = [([experts, 8, 64], tokens) for experts in (1, 3) for tokens in (1, 3)]
-    assert [(timing["shape"], timing["tokens"]) for timing in timings] == cases
-    assert all(timing[field] > 0 for timing in timings for field in ("seconds", "call_seconds", "numpy_call_seconds"))
-    assert all(timing["runtime_seconds"] > 0 for timing in timings[::2])
-    assert all(timing["runtime_seconds"] is None for timing in timings[1::2])
+    assert [(each["shape"], each["tokens"]) for each in timings] == cases
+    assert all(each[field] > 0 for each in timings for field in ("seconds", "call_seconds", "numpy_call_seconds"))
+    assert all(each["runtime_seconds"] > 0 for each in timings[::2])
+    assert all(each["runtime_seconds"] is None for each in timings[1::2])
+
+
+def test_no_copy_of_the_weights_is_still_to_be_bound_when_its_calls_are_timed():
+    device = Borrowed(local_device("opencl"))
+    with mock.patch.object(method, "copies_to_rotate", return_value=3):
+        workload = timing.Workload(discovery.suite_for(device), LAYOUTS["moe.q8_0"], Dims(1, 8, 64))
+    workload.matrices[0].multiply([0] * 64)  # compiles, which would use up the time for warming up
+    with mock.patch.object(device, "bind", wraps=device.bind) as bind, mock.patch.object(timing, "_median_seconds"):
+        workload.time_calls(tokens=1)
+    assert bind.call_count == 3
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,10 @@ from unittest import mock
 real, opened = ctypes.CDLL(pyopencl._cl.__file__), []
 pyopencl.__file__ = sys.argv[1]
 import repack.kernels.opencl
-with mock.patch("sys.platform", "win32"), mock.patch("ctypes.CDLL", lambda name: opened.append(name) or real):
+load = lambda name: opened.append(name) or real
+with mock.patch("sys.platform", "win32"), mock.patch.multiple(ctypes, CDLL=load, PyDLL=load):
     import repack.kernels.opencl.launches
-print(*opened)
+print(*set(opened))
 """
 WITHOUT_A_LOADER = """
 import sys

@@ -188,7 +188,7 @@ def test_shared_memory_is_read_in_place(shared, tmp_path, cl, queue):
 
 
 def test_batches_longer_than_a_launch_and_ids_in_any_order(loaded, monkeypatch):
-    monkeypatch.setattr("repack.kernels.matrix.MAX_POSITIONS", 7)
+    monkeypatch.setattr("repack.kernels.launch_limits.MAX_POSITIONS", 7)
     _, _, (bank, experts) = loaded
     rng = np.random.default_rng(0)
     for tokens, picks in (9, 3), (3, 8):  # the second has more picks than fit a launch

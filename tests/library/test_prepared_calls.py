@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import repack
-from repack.kernels import discovery
+from repack.kernels import discovery, launch_limits
 from repack.kernels import matrix as matrix_module
 from repack.kernels.suite import Suite
 from support.containers import container_of
@@ -58,7 +58,7 @@ def test_only_the_latest_preparations_are_kept(loaded, monkeypatch):
 
 
 def test_out_on_the_host(loaded, monkeypatch):
-    monkeypatch.setattr(matrix_module, "MAX_POSITIONS", 2)
+    monkeypatch.setattr(launch_limits, "MAX_POSITIONS", 2)
     _, matrix, _, _ = loaded
     x = activations(5, 96)
     expected, out = matrix.multiply(x), np.full((5, 96), np.nan, np.float32)
@@ -91,6 +91,8 @@ def test_out_may_be_x(cl, device_for):
 def test_a_wrong_out_is_refused(loaded, cl):
     queue, matrix, _, _ = loaded
     x, right = activations(2, 96), np.zeros((2, 96), np.float32)
+    for out in None, cl.array.to_device(queue, right):  # which must not vouch for the calls below
+        matrix.multiply(cl.array.to_device(queue, x), out=out)
     read_only = np.frombuffer(right.tobytes(), np.float32).reshape(2, 96)
     misshapen = [right[:1], right.reshape(-1), right.astype(np.float64), np.asfortranarray(right)]
     for out in *misshapen, read_only, right.tolist(), cl.array.to_device(queue, right):

@@ -51,6 +51,10 @@ class Borrowed:
                 self.applied.add(fault)
         return self._device.compile(program)
 
+    def bind(self, launches):
+        """Bound launches would pass by the `launch` of a subclass."""
+        return None if hasattr(type(self), "launch") else self._device.bind(launches)
+
     def close(self):
         pass
 
@@ -75,7 +79,7 @@ class Idle:
     def write(self, *arguments):
         pass
 
-    launch = read_into = finish = flush = write
+    launch = bind = read_into = finish = flush = write
 
     def upload(self, data):
         return Buffer(None, data.nbytes)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import repack
-from repack.kernels import matrix, prepared
+from repack.kernels import launch_limits, matrix, prepared
 from repack.kernels.opencl import catalogue
 from support.containers import container_of
 from support.devices import Borrowed, Fault, Recording, kernel_name, local_device, verify_briefly, verify_on
@@ -60,7 +60,7 @@ FAULTS = {
     "a slot too many": (BANK, Fault("gather", "row", "if (slot == 0) slot_scales[get_num_groups(0) * K / 32] = 0;")),
     "the largest subnormal": (
         MATRIX,
-        Fault("matvec", "block", "if (scale_bits << 16 == 0x3FF0000) block.scale *= 1.0005f;"),
+        Fault("matvec", "block", "if (block.scale.x == from_half(0x3FF)) block.scale *= 1.0005f;"),
     ),
     "a row too many": (MATRIX, Fault("dequantize", "start", "count += count == 1;")),
     "a block too many": (MATRIX, Fault("quantize", "start", "blocks += blocks % 64 == 3;")),
@@ -289,7 +289,7 @@ def test_batch_sizes_follow_a_kernel_that_is_tuned(tmp_path, monkeypatch):
     recording = Recording(local_device("opencl"))
     assert verify_on(recording, container_of(tmp_path, "moe.q5_0", MATRIX)[0], only=["matmul_f32"]).ok
     tokens = {launch.numbers[-1] for launch in recording.launches if kernel_name(launch.label) == "matmul_f32"}
-    assert tokens >= {*range(1, 22), 39, 40, 41, matrix.MAX_POSITIONS}
+    assert tokens >= {*range(1, 22), 39, 40, 41, launch_limits.MAX_POSITIONS}
 
 
 @pytest.mark.usefixtures("too_large_for_the_device")

@@ -16,7 +16,7 @@ import numpy as np
 from repack.execution.workplace import Workplace
 from repack.formats.layouts.for_raw import KERNEL_LAYOUTS
 from repack.formats.limits import MIB
-from repack.kernels import matrix
+from repack.kernels import launch_limits
 from repack.kernels.scratch import Scratch
 from repack.kernels.spec import BLOCK, Product, ceil_div
 from repack.verification.findings import ProofResult
@@ -106,9 +106,9 @@ def _check_small_batches(trials: Trials, product: Product) -> Checks:
 def _check_long_batches(trials: Trials, product: Product) -> Checks:
     loaded, dense = trials.loaded, trials.kinds.dense
     if loaded.is_bank:  # first, since a product may crash on wrong routing
-        for positions in 1, matrix.MAX_POSITIONS:
+        for positions in 1, launch_limits.MAX_POSITIONS:
             yield trials.check_routing(product, trials.cases.scattered(dense, positions))
-    tokens = ceil_div(matrix.MAX_POSITIONS + _PAST_THE_LONGEST, _MANY_PICKS)
+    tokens = ceil_div(launch_limits.MAX_POSITIONS + _PAST_THE_LONGEST, _MANY_PICKS)
     for case in trials.cases.like_a_model(dense, tokens, _MANY_PICKS):
         yield trials.check(product, case)
 

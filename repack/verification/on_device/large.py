@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from repack.formats.arrays import Array
-from repack.kernels import matrix
+from repack.kernels import launch_limits
 from repack.kernels.launch_limits import Slice
 from repack.kernels.spec import Kernel, LaunchGrid, Operands, Product
 from repack.kernels.suite import POISON, CutLaunch
@@ -74,7 +74,7 @@ class _FarCorner:
         self.part = [part for part in loaded.parts if expert in part.region.experts][-1]
         (_, rows, columns), tile = loaded.dims, product.tile_tokens
         self.tokens = min(tile, max(_FEWEST_CORNER_TOKENS, _CORNER_RESULTS // rows))
-        most = min(matrix.MAX_POSITIONS, min(_FARTHEST, loaded.info.max_buffer // 4) // max(rows, columns))
+        most = min(launch_limits.MAX_POSITIONS, min(_FARTHEST, loaded.info.max_buffer // 4) // max(rows, columns))
         affordable = most_work(loaded.info) // (rows * columns)
         if not product.takes_offsets:
             most = min(most, affordable)

@@ -7,7 +7,7 @@ import functools
 import numpy as np
 
 from repack.formats.arrays import Array
-from repack.kernels import matrix
+from repack.kernels import launch_limits, matrix
 from repack.kernels.spec import BLOCK, Arithmetic, Product
 from repack.kernels.suite import is_poison
 from repack.model import source_rows
@@ -72,7 +72,7 @@ class Trials:
     def check_routing(self, product: Product, case: Case) -> Failure | None:
         if case.ids is None:
             return None
-        return check_router(self.loaded.suite, self.loaded.parts, case.experts[: matrix.MAX_POSITIONS], product)
+        return check_router(self.loaded.suite, self.loaded.parts, case.experts[: launch_limits.MAX_POSITIONS], product)
 
     def _right_row(self, arithmetic: Arithmetic, wrong: Wrong, factor: float) -> RightRow:
         loaded, in_bf16 = self.loaded, arithmetic is Arithmetic.BF16
