@@ -1,4 +1,4 @@
-"""Times the products, with every way to split K, on an NVIDIA GPU with tensor cores. fit_costs.py takes the results.
+"""Times the products, with the ways to divide their work, on an NVIDIA GPU. fit_costs.py takes the results.
 
 python benchmarks/every_launch.py RESULTS.jsonl [--compile-only]
 """
@@ -6,6 +6,7 @@ python benchmarks/every_launch.py RESULTS.jsonl [--compile-only]
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import itertools
 import json
 import multiprocessing
@@ -21,6 +22,7 @@ from repack.formats.geometry import Dims, Region, bank_dims
 from repack.formats.layouts import LAYOUTS
 from repack.kernels import discovery
 from repack.kernels.device import Driver
+from repack.kernels.opencl.few_tokens import FewTokens
 from repack.kernels.spec import Part, Product
 from repack.kernels.suite import Suite
 from repack.kernels.tuning import brief_seconds
@@ -34,6 +36,7 @@ OTHER_LAYOUTS = ["trans4.q4_0", "moe.q8_0", "trans4.mxfp4", "trans4.iq4_xs", "tr
 # The kinds of device that one GPU stands in for, by the features that they lack.
 KINDS = {"tensor cores": set(), "dp4a": {"mma"}, "plain": {"mma", "dot_ptx"}}
 HOPELESS = {"tensor cores": 2.2, "dp4a": 2.5, "plain": 3.0}  # times the least estimate
+MOST_DIVISIONS = 16  # of a product of few tokens
 COMPILERS = 15  # processes
 
 
@@ -76,13 +79,23 @@ def compile_share(share: int) -> None:
         driver.compile(program)
 
 
+def launches(suite: Suite, product: Product, part: Part, positions: int) -> list[Product]:
+    if not isinstance(product, FewTokens):
+        return product.other_launches(suite, part) if hasattr(product, "splits") else [product]
+    routed = part.dims.experts > 1
+    divisions = product.divisions(part.layout, part.dims, product.most_tiles(part.dims, positions, routed))
+    held = [dataclasses.replace(product, division=division) for division in divisions]
+    return sorted(held, key=lambda each: each.cost(suite, part, positions, routed))[:MOST_DIVISIONS]
+
+
 def candidates(suite: Suite, kind: str, part: Part, positions: int) -> Iterator[Product]:
     routed = part.dims.experts > 1
     offered = [product for product in suite.products(part, routed) if not product.reads_image]
     limit = HOPELESS[kind] * min(product.cost(suite, part, positions, routed) for product in offered)
     for product in offered:
-        launches = product.other_launches(suite, part) if hasattr(product, "splits") else [product]
-        yield from (launch for launch in launches if launch.cost(suite, part, positions, routed) < limit)
+        for launch in launches(suite, product, part, positions):
+            if launch.cost(suite, part, positions, routed) < limit:
+                yield launch
 
 
 def random_picks(workload: Workload, tokens: int) -> Array:
@@ -107,6 +120,7 @@ def measure(workload: Workload, suites: dict[str, Suite]) -> Iterator[dict[str, 
                     "positions": ids.size,
                     "product": product.name,
                     "splits": getattr(product, "splits", None),
+                    "division": getattr(product, "division", None),
                     "nanoseconds": round(1e9 * seconds),
                 }
 

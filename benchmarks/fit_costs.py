@@ -17,11 +17,13 @@ from every_launch import KINDS, empty_part
 
 from repack.formats.geometry import Dims
 from repack.kernels.opencl import catalogue, costs
+from repack.kernels.opencl.few_tokens import Division, FewTokens
 from repack.kernels.spec import Product
 
-RATES = {name: getattr(costs, name) for name in ("MATVEC", "DP4A", "MMA", "BF16")}
+RATES = {name: getattr(costs, name) for name in ("MATVEC", "DP4A", "MMA", "BF16", "FEW_IN_Q8_1", "FEW_IN_BF16")}
 ALL = [each for value in vars(catalogue).values() for each in (value if type(value) is tuple else [value])]
-PRODUCTS = {each.name: each for each in ALL if isinstance(each, Product)}
+# Two kinds of device may have different products of one name.
+PRODUCTS = {(each.name, isinstance(each, FewTokens)): each for each in ALL if isinstance(each, Product)}
 STEPS = 60
 CLOSE_TO_THE_BEST = 1.3  # slower launches count less, since it is enough to know that they are slow
 CASE_SHARE = 0.8  # of an error that all launches of a case share is forgiven, since it changes no choice
@@ -30,13 +32,20 @@ WEIGHT_OF_CHOICES, SHARPNESS = 8.0, 30.0
 PULL_TO_THE_START = 0.05  # which keeps a rate in place that no timing decides
 
 
+def product_of(timing: dict[str, Any]) -> Any:
+    return PRODUCTS[timing["product"], timing["division"] is not None]
+
+
 def work_of(timing: dict[str, Any]) -> Any:
     features = {"dot_ptx", "mma"} - KINDS[timing["kind"]]
     driver = SimpleNamespace(info=SimpleNamespace(type="gpu"))
     suite = SimpleNamespace(compute_units=timing["units"], features=features, driver=driver, portable=not features)
     part = empty_part(timing["layout"], Dims(*timing["dims"]))
+    product, positions = product_of(timing), timing["positions"]
+    if timing["division"]:
+        return product.work(timing["units"], part.layout, part.dims, positions, Division(*timing["division"]))
     splits = [timing["splits"]] if timing["splits"] else []
-    return PRODUCTS[timing["product"]].work(suite, part, timing["positions"], *splits)
+    return product.work(suite, part, positions, *splits)
 
 
 class Timings:
@@ -52,7 +61,7 @@ class Timings:
         self.weights = np.minimum(1, CLOSE_TO_THE_BEST * self.best[self.case_of] / self.times)
         self.works = {}
         for name, rates in RATES.items():
-            places = [place for place, each in enumerate(timings) if PRODUCTS[each["product"]].rates is rates]
+            places = [place for place, each in enumerate(timings) if product_of(each).rates is rates]
             works = [work_of(timings[place]) for place in places]
             self.works[name] = places, type(works[0])(*np.array(works, float).T)
 

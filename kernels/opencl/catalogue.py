@@ -9,6 +9,7 @@ import dataclasses
 from typing import NamedTuple
 
 from repack.kernels.opencl import costs
+from repack.kernels.opencl.few_tokens import MOST_GROUP_ROWS, UNIT_WARPS, FewTokens
 from repack.kernels.opencl.products import TILE_SLOTS, FloatTiles, IntegerTiles, MatVec, SplitTiles
 from repack.kernels.opencl.tensor_cores import WARP, Bf16Tiles
 from repack.kernels.spec import PLANES, RESULTS, Arithmetic, Utilities, numbers, reads, utilities, writes
@@ -92,42 +93,88 @@ MATMUL_MMA = IntegerTiles(
 )
 
 
-def bf16_tiles(
-    rows: int, slots: int, team_warps: int, teams: int, rounds_x: bool, stages: int, registers: int
-) -> Bf16Tiles:
+_ON_TENSOR_CORES = ("products/tensor_cores", "products/cooperation", "products/slots")
+_IN_BF16 = (
+    *("products/fetching", "products/bf16_weights", "products/bf16_weights_in_pairs", "products/bf16_weights_in_f32"),
+    "products/bf16_sums",
+)
+
+
+def _few_tokens(tokens: int, stages: int, least_rows: int, least_rows_of_large_blocks: int | None = None) -> FewTokens:
+    """Declare the product on tensor cores for tiles of so many tokens.
+
+    Up to four are quickest in q8_1. More would spend too long on quantising, and on each block's scales.
+    """
+    if tokens <= 4:
+        name = "matvec_mma" if tokens == 1 else f"matvec_x{tokens}"  # in place of MATVEC_X2 and MATVEC_X4
+        arithmetic, rates = Arithmetic.Q8_1, costs.FEW_IN_Q8_1
+        sources: tuple[str, ...] = (
+            *("products/dot", "products/q8_1", "products/q8_1_in_quads", "products/fragments"),
+            *("products/few/q8_1_shape", "products/few/teams", "products/fetching", "products/few/in_q8_1"),
+        )
+    else:
+        name = f"matmul_bf16_{MOST_GROUP_ROWS}x{tokens}"
+        arithmetic, rates = Arithmetic.BF16, costs.FEW_IN_BF16
+        sources = ("products/bf16", "products/few/teams", *_IN_BF16, "products/few/in_bf16")
+    if tokens == 1:
+        of_tiles = numbers("E", "first_expert", "all_experts", "picks") | reads("ids")
+    else:
+        of_tiles = numbers("N", "routed", "picks") | reads("slots", "experts", "count")
+    division = numbers("teams", "team_warps", "teams_in_a_warp", "log2_splits")
+    return FewTokens(
+        name=name,
+        entry="few_tokens",
+        sources=(
+            *(*_ON_TENSOR_CORES, "products/few/hints", *sources),
+            *("products/few/turns", "products/few/results", "products/few/product"),
+        ),
+        arguments=reads(PLANES, "x") | writes("boxes") | RESULTS | division | of_tiles,
+        arithmetic=arithmetic,
+        items=UNIT_WARPS * WARP,
+        tile_tokens=tokens,
+        takes_ids=tokens not in (2, 4),  # each would need a router of its own, and wider tiles serve as well
+        least_rows=least_rows,
+        least_rows_of_large_blocks=least_rows_of_large_blocks or least_rows,
+        parameters={"TILE_SLOTS": tokens, "STAGES": stages},
+        needs=frozenset({"mma"}),
+        most_registers=128,
+        rates=rates,
+    )
+
+
+FEW_TOKENS = (
+    _few_tokens(1, stages=2, least_rows=16),
+    _few_tokens(2, stages=2, least_rows=32),
+    _few_tokens(4, stages=2, least_rows=64),
+    _few_tokens(8, stages=2, least_rows=64),
+    _few_tokens(16, stages=1, least_rows=64, least_rows_of_large_blocks=96),
+)
+
+
+def _bf16_tiles(rows: int, slots: int) -> Bf16Tiles:
     return Bf16Tiles(
         name=f"matmul_bf16_{rows}x{slots}",
         entry="matmul_bf16",
         sources=(
-            *("products/tensor_cores", "products/cooperation", "products/bf16", "products/bf16_weights"),
-            *("products/bf16_weights_in_pairs", "products/bf16_weights_in_f32"),
-            *("products/teams", "products/fetching", "products/x_rounded" if rounds_x else "products/x_copied"),
-            *("products/splits", "products/matmul_bf16"),
+            *(*_ON_TENSOR_CORES, "products/bf16", "products/wide/shape", *_IN_BF16),
+            *("products/wide/x_copied", "products/wide/splits", "products/wide/matmul_bf16"),
         ),
         arguments=(
             reads(PLANES, "x", "slots", "experts", "count")
             | writes("partial_sums", "arrivals")
             | RESULTS
-            | numbers("N", "picks", "routed", "log2_splits", "split_runs")
+            | numbers("N", "routed", "log2_splits", "split_runs")
         ),
-        items=WARP * team_warps * teams,
+        items=4 * WARP,
         tile_tokens=slots,
         group_rows=rows,
-        teams=teams,
-        rounds_x=rounds_x,
-        parameters={"TILE_SLOTS": slots, "GROUP_ROWS": rows, "TEAMS": teams, "STAGES": stages},
+        parameters={"TILE_SLOTS": slots, "GROUP_ROWS": rows},
         needs=frozenset({"mma"}),
-        most_registers=registers,
+        most_registers=255,
     )
 
 
-MATMUL_BF16 = (
-    bf16_tiles(16, 4, team_warps=1, teams=16, rounds_x=True, stages=1, registers=128),
-    bf16_tiles(128, 8, team_warps=4, teams=2, rounds_x=True, stages=2, registers=128),
-    bf16_tiles(128, 16, team_warps=4, teams=2, rounds_x=True, stages=2, registers=128),
-    bf16_tiles(128, 64, team_warps=4, teams=1, rounds_x=False, stages=2, registers=255),
-    bf16_tiles(128, 128, team_warps=4, teams=1, rounds_x=False, stages=2, registers=255),
-)
+MATMUL_BF16 = (_bf16_tiles(128, 64), _bf16_tiles(128, 128))
 
 _F32_TOKENS = 16
 MATMUL_F32 = FloatTiles(

@@ -99,7 +99,7 @@ def _integer_work(
         blocks=blocks,
         trips=trips,
         weight_bytes=costs.weight_bytes(part.layout, part.dims, positions),
-        group_bytes=rows * blocks * BLOCK * kind.nbytes / kind.weights,
+        group_bytes=rows * blocks * costs.block_bytes(part.layout),
         has_codebook=kind.has_codebook,
         has_scales_by_halves=kind.weights_per_scale < BLOCK,
         lacks_dot_product=not suite.features & _DOT_PRODUCTS,
@@ -108,9 +108,13 @@ def _integer_work(
     )
 
 
+def most_routed_tiles(positions: int, experts: int, tile_slots: int) -> int:
+    return positions // tile_slots + min(experts, positions)
+
+
 def route(suite: Suite, part: Part, ids: Buffer, positions: int, tile_slots: int = TILE_SLOTS) -> Routing:
     router = _router(tile_slots)
-    tiles = positions // tile_slots + min(part.dims.experts, positions)
+    tiles = most_routed_tiles(positions, part.dims.experts, tile_slots)
     routing = Routing(
         slots=suite.scratch("slots", 4 * tile_slots * tiles),
         experts=suite.scratch("experts", 2 * tiles),
@@ -229,10 +233,8 @@ class IntegerTiles(Product):
         rows, blocks = self.items, ceil_div(part.dims.columns // BLOCK, splits)
         tiles = costs.expected_tiles(positions, part.dims.experts, TILE_SLOTS)
         slots = ceil_div(round(positions / tiles) or 1, _SLOT_GROUP) * _SLOT_GROUP
-        groups, trips = (
-            round(tiles * ceil_div(part.dims.rows, rows) * splits),
-            blocks / self.parameters["STAGED_BLOCKS"],
-        )
+        groups = round(tiles * ceil_div(part.dims.rows, rows) * splits)
+        trips = blocks / self.parameters["STAGED_BLOCKS"]
         return _integer_work(
             suite, part, positions, groups=groups, items=rows, rows=rows, tokens=slots, blocks=blocks, trips=trips
         )

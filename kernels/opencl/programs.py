@@ -113,7 +113,7 @@ def _reference_defines(layout: Layout) -> Iterator[str]:
 
 def source(kernel: Kernel, layout: Layout | None, switches: Sequence[str] = ()) -> str:
     """`switches` are those that docs/reference/kernels.md lists as build options."""
-    constants = {"ITEMS": kernel.items, **ROUTING_CONSTANTS, **kernel.parameters}
+    constants = {"ITEMS": kernel.items, **ROUTING_CONSTANTS, **kernel.parameters_for(layout)}
     defines = [*switches, *(f"{name} {value}u" for name, value in constants.items())]
     files = ["prelude"]
     if layout and kernel.decoder is Decoder.READER:

@@ -35,10 +35,10 @@ class OpenCLSuite(Suite):
         return self.usable([catalogue.MATVEC, *batched, catalogue.MATMUL_F32, *fitting], routed)
 
     def _for_few_tokens(self) -> list[Product]:
+        if "mma" in self.features:
+            return list(catalogue.FEW_TOKENS)
         if self.driver.info.type == "cpu":  # it multiplies only the tokens that there are
             return [catalogue.MATVEC_X8]
-        if "mma" in self.features:  # tensor cores are quicker for eight
-            return [catalogue.MATVEC_X2, catalogue.MATVEC_X4]
         return [catalogue.MATVEC_X2, catalogue.MATVEC_X4, catalogue.MATVEC_X8, catalogue.MATMUL_DP4A_SPLIT]
 
     def _codes_fit_an_image(self, part: Part) -> bool:

@@ -1,4 +1,4 @@
-"""How the products in bf16 are launched. They run on NVIDIA's tensor cores, and can split K among work-groups."""
+"""How the products of many tokens in bf16 are launched. They run on NVIDIA's tensor cores."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _MOST_SPLIT_TILES = 1 << 14  # of rows by slots; each needs a counter
 TILE_X = Kernel(
     name="tile_x",
     entry="tile_x",
-    sources=("products/tile", "products/tensor_cores", "products/bf16", "products/tile_x"),
+    sources=("products/tile", "products/tensor_cores", "products/bf16", "products/wide/tile_x"),
     arguments=reads("x", "slots", "count") | writes("x_tiles") | numbers("K", "N", "picks", "routed", "tile_slots"),
     items=256,
     takes_offsets=False,
@@ -48,8 +48,6 @@ class Bf16Tiles(Product):
     arithmetic: Arithmetic = Arithmetic.BF16
     takes_offsets: bool = False
     group_rows: int
-    teams: int  # in a work-group, which take turns at its runs of K
-    rounds_x: bool  # or else `tile_x` does
     rates: costs.Bf16Rates = costs.BF16
     splits: int | None = None  # the work-groups that share K, if the cost rule is not to choose
 
@@ -58,14 +56,13 @@ class Bf16Tiles(Product):
         return super().fits(info, part) and self._most_x_bytes(part.dims, 0) <= info.max_buffer // 4
 
     def _most_x_bytes(self, dims: Dims, positions: int) -> int:
-        """That `tile_x` writes."""
-        slots = 0 if self.rounds_x else positions + dims.experts * self.tile_tokens
+        """Bound the bytes that `tile_x` writes."""
+        slots = positions + dims.experts * self.tile_tokens
         return 2 * slots * ceil_div(dims.columns, RUN_COLUMNS) * RUN_COLUMNS
 
     def possible_splits(self, columns: int) -> list[int]:
-        """Those that leave each team some work."""
-        runs = ceil_div(columns, RUN_COLUMNS)
-        return [splits for splits in _SPLITS if splits == 1 or splits * self.teams < runs + self.teams]
+        """Those that leave each group some work."""
+        return [splits for splits in _SPLITS if splits <= ceil_div(columns, RUN_COLUMNS)]
 
     def work(self, suite: Suite, part: Part, positions: int, splits: int) -> costs.Bf16Work:
         dims, kind = part.dims, part.layout.type
@@ -76,11 +73,7 @@ class Bf16Tiles(Product):
             groups_at_once=_REGISTERS_IN_UNIT // (self.items * (self.most_registers or 255)),
             rows=self.group_rows,
             slots=self.tile_tokens,
-            multiplied_slots=max(self.tile_tokens, _FRAGMENT_SLOTS),
-            filled_slots=positions / tiles,
-            teams=self.teams,
-            team_warps=self.items // self.teams // WARP,
-            rounds_x=self.rounds_x,
+            warps=self.items // WARP,
             runs=ceil_div(dims.columns, splits * RUN_COLUMNS),
             splits=splits,
             weight_bytes=costs.weight_bytes(part.layout, dims, positions),
@@ -129,7 +122,7 @@ class Bf16Tiles(Product):
         return splits if fits and places <= _MOST_SPLIT_TILES else 1
 
     def _partial_sums(self, places: int, splits: int) -> int:
-        return places * splits * max(self.tile_tokens, _FRAGMENT_SLOTS) * self.group_rows
+        return places * splits * self.tile_tokens * self.group_rows
 
     def enqueue(self, suite: Suite, parts: Sequence[Part], operands: Operands) -> None:
         for part in parts:
@@ -144,11 +137,10 @@ class Bf16Tiles(Product):
                 LaunchGrid(tiles * splits, row_tiles),
                 **operands.arguments(part),
                 **routing_arguments(routing),
-                x=operands.x if self.rounds_x else self._tiled_x(suite, part, operands, tiles, routing),
+                x=self._tiled_x(suite, part, operands, tiles, routing),
                 partial_sums=suite.results("partial sums", partial_sums) if splits > 1 else None,
                 arrivals=suite.counters(self.label(part.layout), 4 * _MOST_SPLIT_TILES),
                 N=operands.positions,
-                picks=operands.picks,
                 log2_splits=splits.bit_length() - 1,
                 split_runs=ceil_div(part.dims.columns, splits * RUN_COLUMNS),
             )

@@ -22,6 +22,18 @@ class Fault(NamedTuple):
         return dataclasses.replace(program, source=program.source.replace(marker, f"{marker}{self.statement}\n"))
 
 
+class Edit(NamedTuple):
+    """A fault that replaces some text of a kernel."""
+
+    kernel: str
+    old: str
+    new: str
+
+    def planted_in(self, program):
+        assert program.source.count(self.old) == 1, f"{program.label} has no single {self.old!r}"
+        return dataclasses.replace(program, source=program.source.replace(self.old, self.new))
+
+
 def plant_in_every_driver(*faults, device=""):
     """For `at_startup`: the local OpenCL devices whose names have that text compile these faults into their kernels."""
     from repack.kernels.opencl.device import OpenCLDriver

@@ -2,7 +2,7 @@
 
 from emulation import emulated
 
-from support.devices import Borrowed
+from support.devices import Borrowed, local_device
 
 
 class WithTensorCores(Borrowed):
@@ -12,3 +12,8 @@ class WithTensorCores(Borrowed):
 
     def compile(self, program):
         return super().compile(program if self._has_its_own else emulated(program))
+
+
+def emulating(*faults):
+    """The local device with tensor cores, and with so many compute units that K is split."""
+    return WithTensorCores(local_device("opencl"), faults, compute_units=132)

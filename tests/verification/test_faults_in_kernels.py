@@ -41,7 +41,9 @@ def test_a_wrong_index_in_one_kernel(kernel, failure_of):
 
 
 def test_a_wrong_scale_in_the_reader(failure_of):
-    failure = failure_of("moe.q8_0", Fault("dequantize", "block", "if (e == 1 && m == 33 && b == 4) block.scale *= 2;"))
+    failure = failure_of(
+        "moe.q8_0", Fault("dequantize", "block", "if (e == 1 && m == 33 && run == 0 && j == 4) block.scale *= 2;")
+    )
     assert (failure.check, failure.expert, failure.row, failure.column) == ("weights", 1, 33, 128)
     assert failure.expected == decoded(weights("t0", "q8_0", (3, 70, 352)))[1, 33, 128]
 
@@ -54,7 +56,10 @@ def test_a_wrong_entry_of_a_codebook(failure_of):
 
 def test_one_wrong_entry_of_a_grid(failure_of):
     """Of 512, and in one product alone."""
-    statement = "if ((bits.q.x & 0xFF) == 77 && (bits.qh.x & 1)) block.codes.s0 ^= 0x200;"
+    statement = (
+        "const Bits bits = read_bits(PLANES, M, K, e, m, run, j);"
+        "if ((bits.q.x & 0xFF) == 77 && (bits.qh.x & 1)) block.codes.s0 ^= 0x200;"
+    )
     failure = failure_of("trans4.iq3_s", Fault("matvec", "block", statement), only=["matvec"])
     assert (failure.kernel, failure.column % 32) == ("matvec[trans4.iq3_s]", 1)
 

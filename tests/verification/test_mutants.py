@@ -55,13 +55,14 @@ def test_mutants_follow_the_seed_and_each_changes_its_program():
     assert {mutant.file for mutant in in_one_file} == {"kernels/opencl/cl/products/dot.cl"}
 
 
-@pytest.mark.parametrize("product", catalogue.MATMUL_BF16, ids=lambda product: product.name)
+@pytest.mark.parametrize("product", [*catalogue.FEW_TOKENS, *catalogue.MATMUL_BF16], ids=lambda product: product.name)
 def test_the_kernels_that_only_nvidia_runs_can_be_mutated(product):
     files = set()
     for layout in KERNEL_LAYOUTS["trans4.iq4_xs"], KERNEL_LAYOUTS["trans4.q4_0"]:  # one for each way to decode
         program = programs.program(product, layout, ("dot_ptx", "mma"), on_cpu=False, small_buffers=True)
         files |= {mutant.file for mutant in mutants.all_mutants(layout.id, program)}
-    assert files >= {f"kernels/opencl/cl/{source}.cl" for source in product.sources}
+    with_code = set(product.sources) - {"products/dot"}  # of which they take only a type
+    assert files >= {f"kernels/opencl/cl/{source}.cl" for source in with_code}
 
 
 def setup_for(layout, **options):

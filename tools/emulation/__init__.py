@@ -10,18 +10,18 @@ _FUNCTION = re.compile(r"^[a-zA-Z][\w ]* \*?([a-z]\w*)\((?:[^{;]*\{[^\n]*}\n|.*?
 _PLAIN = Path(__file__).with_name("stand_ins.cl").read_text("utf-8")
 _SHARED, _, _STAND_INS = _PLAIN.partition("// The stand-ins.\n")
 
-# Here all of a work-group's lanes wait for each other, so a team that has no run left repeats one, and drops its sums.
-# PoCL 3.0 gets that wrong if it is written as a branch.
-_TURNS_OF_A_TEAM = re.compile(r"#pragma unroll 1\s+for \(uint run = runs.first;.*\s+(add_run\(.*\);)")
-_SAME_TURNS_FOR_ALL = r"""uint first_of_turn = split * split_runs;
+# Here all of a work-group's lanes wait for each other, so a team that has no turn left takes one all the same, and
+# drops its sums. PoCL 3.0 gets that wrong if it is written as a branch.
+_TURNS_OF_A_TEAM = re.compile(r"#pragma unroll 1\s+for \(uint turn = first_turn,.*\s+(take_turn\(.*\);)")
+_SAME_TURNS_FOR_ALL = r"""uint taken = 0;
     do {
         const Sums before = sums;
-        const uint run = min(first_of_turn + my_team(), runs.end - 1);
+        const uint turn = first_turn + taken * apart;
         \1
-        const int4 is_spare = (uint4)(first_of_turn + my_team()) >= runs.end;
-        for (uint f = 0; f < FRAGMENTS; f++) sums.fragments[f] = is_spare ? before.fragments[f] : sums.fragments[f];
-        first_of_turn += TEAMS;
-    } while (first_of_turn < runs.end);"""
+        const int4 is_spare = (uint4)(turn) >= turns;
+        for (uint f = 0; f < sizeof(sums) / sizeof(Fragment); f++)
+            ((Fragment *)&sums)[f] = is_spare ? ((Fragment *)&before)[f] : ((Fragment *)&sums)[f];
+    } while (split + ++taken * apart < turns);"""
 
 
 def _handing_on_lanes(source: str, entry: str) -> str:
@@ -42,6 +42,7 @@ def emulated(program: Program) -> Program:
         return program
     stand_ins = {function[1]: function[0] for function in _FUNCTION.finditer(_STAND_INS)}
     source = _FUNCTION.sub(lambda function: stand_ins.get(function[1], function[0]), program.source)
+    source = "#define DOT_PTX\n" + source
     source = _TURNS_OF_A_TEAM.sub(_SAME_TURNS_FOR_ALL, source)
     source = source.replace("uint ceil_div(", _SHARED + "uint ceil_div(", 1)
     return dataclasses.replace(program, source=_handing_on_lanes(source, program.entry))

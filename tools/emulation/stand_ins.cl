@@ -1,6 +1,8 @@
 // What the kernels' PTX instructions do, in plain code. The lanes of a warp hand each other their operands through
 // `lanes`, local memory with an entry for each work-item, which `emulated` passes to all that need it.
 
+#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
+
 // Where this work-item's warp has put the operands of all its lanes.
 local const uint8 *exchange(uint8 operands) {
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -39,6 +41,8 @@ uint nearest_bf16(double value) {
 
 float dot_of_fours(uint2 a, uint2 b) { return dot(from_bf16(a.x), from_bf16(b.x)) + dot(from_bf16(a.y), from_bf16(b.y)); }
 
+// The stand-ins.
+
 // With the top bit of its nibble set, a byte is the chosen one's sign.
 uint choose_bytes(uint a, uint b, uint choice) {
     uint result = 0;
@@ -48,8 +52,6 @@ uint choose_bytes(uint a, uint b, uint choice) {
     }
     return result;
 }
-
-// The stand-ins.
 
 uint to_bf16(float low, float high) { return nearest_bf16(low) | nearest_bf16(high) << 16; }
 
@@ -77,15 +79,37 @@ uint4 load_matrices(local const uint4 *row) {
     return (uint4)(words[0], words[64], words[128], words[192]);
 }
 
-Fragment mma_block(uint4 w, uint2 x) { return as_float4(as_int(START) + dots_of_fragment(w, x)); }
+Fragment mma_block(uint4 w, uint2 x, Fragment dots) { return as_float4(as_int4(dots) + dots_of_fragment(w, x)); }
 
 Fragment mma_half_block(uint2 w, uint x) {
     return as_float4(as_int(START) + dots_of_fragment((uint4)(w, 0u, 0u), (uint2)(x, 0u)));
 }
 
-void wait_at_barrier(uint number, uint items) { barrier(CLK_LOCAL_MEM_FENCE); }
+void wait_at_barrier(uint number, uint items) {}
 
-void wait_for_warp(void) { barrier(CLK_LOCAL_MEM_FENCE); }
+void wait_for_warp(void) {}
+
+void wait_for_team(Team team) { barrier(CLK_LOCAL_MEM_FENCE); }
+
+uint same_in_all_lanes(uint value) { return value; }
+
+float from_lane(float value, uint bits) {
+    return as_float(exchange((uint8)(as_uint(value)))[get_local_id(0) % WARP ^ bits].x);
+}
+
+int dp4a(uint a, uint b, int sum) { return sum + dot_of_words(a, b); }
+
+float from_half(uint word) { return vload_half(0, (const half *)&word); }
+
+GridEntry grid_entry(uint at) { return GRID[at]; }
+
+uint2 group_without_offset(void) { return (uint2)((uint)get_group_id(0), (uint)get_group_id(1)); }
+
+uint groups_across(void) { return get_num_groups(0); }
+
+uint copy_of(uint word, uint one) { return word * one; }
+
+float pinned(float value) { return value; }
 
 void copy_later(local uint4 *to, global const uint4 *from) { *to = *from; }
 
@@ -100,3 +124,5 @@ uint count_arrival(global uint *counter, uint groups) {
 }
 
 float4 read_anew(global const float4 *from) { return *from; }
+
+ulong swap_in(global ulong *place, ulong value) { return atom_xchg(place, value); }

@@ -122,7 +122,7 @@ def _dropped_statements(tokens: Sequence[Token]) -> Iterator[Edit]:
     index = words.index("{") if has_statements else len(words)
     while index < len(words):
         word = words[index]
-        if word in ("{", "}", ";", "do", "else", "UNROLL"):
+        if word in ("{", "}", ";", "do", "else", "UNROLL") or word.startswith("FOR_EACH_"):
             index += 1
         elif word in ("if", "for", "while"):
             in_brackets = words[index + 1] == "("

@@ -18,7 +18,7 @@ from repack.verification.on_device.trials import Trials
 from repack.verification.reports import Failure
 
 _EXPERTS_BEFORE, _ROWS_BEFORE, _ROWS_AFTER = 2, 3, 2
-_MORE_POSITIONS = 2
+_LARGEST_ID = 0xFFFFFFFF  # as which a kernel sees -1
 
 
 def writes_outside(kernel: Kernel, loaded: Loaded) -> Failure:
@@ -35,29 +35,46 @@ def _shifted(part: Part) -> Part:
 
 
 class _AsAPart:
-    def __init__(self, loaded: Loaded, product: Product, case: Case) -> None:
+    """With `marks`, the product is told that the bank ends with these parts, as it is for ids that no host checks."""
+
+    def __init__(self, loaded: Loaded, product: Product, case: Case, marks: bool = False) -> None:
         self.loaded, self.product, self.case = loaded, product, case
         self.parts = [_shifted(part) for part in loaded.parts]
-        strangers = [-1, loaded.dims.experts]  # just before and just after its experts
-        self.ids = (np.concatenate([case.experts, strangers]) + _EXPERTS_BEFORE).astype(np.uint32)
-        self.wrote_outside = False
+        end = _EXPERTS_BEFORE + loaded.dims.experts
+        strangers = [_EXPERTS_BEFORE - 1, end]  # just before and just after its experts
+        if marks:
+            strangers.append(_LARGEST_ID)
+        self.ids = np.concatenate([case.experts + _EXPERTS_BEFORE, strangers]).astype(np.uint32)
+        self._all_experts = end if marks else 0
+        self._to_mark = (self.ids >= end) & marks
+        self.wrote_outside = self.left_unmarked = False
 
     def multiply(self, x: Array) -> Array:
         suite, positions, height = self.loaded.suite, self.case.positions, self.loaded.dims.rows
-        stride = _ROWS_BEFORE + height + _ROWS_AFTER
-        y = suite.results("y", (positions + _MORE_POSITIONS) * stride)
-        x_buffer = suite.put("x", np.resize(x, (positions + _MORE_POSITIONS, x.shape[1])))
+        stride, with_strangers = _ROWS_BEFORE + height + _ROWS_AFTER, len(self.ids)
+        y = suite.results("y", with_strangers * stride)
+        x_buffer = suite.put("x", np.resize(x, (with_strangers, x.shape[1])))
         operands = Operands(x=x_buffer, ids=None, y=y, positions=positions, picks=1, y_stride=stride)
         if self.case.ids is not None:
-            operands = operands._replace(ids=suite.put("ids", self.ids), positions=len(self.ids))
+            ids = suite.put("ids", self.ids)
+            operands = operands._replace(ids=ids, positions=with_strangers, all_experts=self._all_experts)
         self.product.enqueue(suite, self.parts, operands)
 
-        results = suite.read_floats(y, positions + _MORE_POSITIONS, stride)
-        own = (slice(positions), slice(_ROWS_BEFORE, _ROWS_BEFORE + height))
+        results = suite.read_floats(y, with_strangers, stride)
+        own_rows = slice(_ROWS_BEFORE, _ROWS_BEFORE + height)
         written = results.view(np.uint32) != POISON
-        written[own] = False
+        self.left_unmarked |= not (written & np.isnan(results))[self._to_mark, own_rows].all()
+        written[:positions, own_rows] = written[self._to_mark, own_rows] = False
         self.wrote_outside |= bool(written.any())
-        return results[own]
+        return results[:positions, own_rows]
+
+    def check(self, trials: Trials) -> Failure | None:
+        if failure := trials.check(self.product, self.case, self.multiply):
+            return failure
+        if self.left_unmarked:
+            label = self.product.label(self.loaded.layout)
+            return Failure("kernels", "the kernel gives no row of NaN for an expert that does not exist", label)
+        return writes_outside(self.product, self.loaded) if self.wrote_outside else None
 
 
 def check_as_a_part(trials: Trials, product: Product) -> Failure | None:
@@ -69,9 +86,11 @@ def check_as_a_part(trials: Trials, product: Product) -> Failure | None:
     as_a_part = _AsAPart(loaded, product, case)
     if case.ids is not None and (failure := check_router(loaded.suite, as_a_part.parts, as_a_part.ids, product)):
         return failure
-    if failure := trials.check(product, case, as_a_part.multiply):
+    if failure := as_a_part.check(trials):
         return failure
-    return writes_outside(product, loaded) if as_a_part.wrote_outside else None
+    if case.ids is not None and product.marks_unknown_ids:
+        return _AsAPart(loaded, product, case, marks=True).check(trials)
+    return None
 
 
 def check_short_launches(trials: Trials, product: Product) -> Failure | None:

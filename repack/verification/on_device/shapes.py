@@ -62,11 +62,14 @@ def _check_every_launch(excerpt: Trials, product: Product) -> Failure | None:
     launches = product.other_launches(loaded.suite, loaded.parts[0]) or [product]
     with altered(loaded.suite, scratch=guarded):
         failure = check_queued(excerpt, [Queued.of(held, cases[index % 2]) for index, held in enumerate(launches)])
-    if failure or not guarded.was_overrun():
+    if failure:
         return failure
-    return Failure(
-        "kernels", "the kernel, or one before it, writes past the end of a buffer", product.label(loaded.layout)
-    )
+    label = product.label(loaded.layout)
+    if guarded.was_overrun():
+        return Failure("kernels", "the kernel, or one before it, writes past the end of a buffer", label)
+    if not loaded.suite.counters_are_zeros(label):
+        return Failure("kernels", "the kernel does not leave zeros in a buffer where its next launch needs them", label)
+    return None
 
 
 def _check_by_quarters(excerpt: Trials, product: Product) -> Failure | None:

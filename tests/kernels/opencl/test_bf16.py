@@ -10,31 +10,27 @@ from repack.formats.layouts import LAYOUTS
 from repack.kernels import discovery
 from repack.kernels.matrix import default_of
 from repack.kernels.opencl import catalogue
+from repack.kernels.spec import Arithmetic
 from repack.verification.on_device import oracle
 from repack.verification.on_device.bf16 import to_bf16
 from repack.verification.synthetic import random_blocks
 from support.containers import container_of
-from support.devices import Fault, local_device, offering_only, verify_on
+from support.devices import Fault, offering_only, verify_on
 from support.paths import ROOT
 from support.products import activations, load, q8_1_values, routed_product
-from support.tensor_cores import WithTensorCores
+from support.tensor_cores import emulating
 from support.tensors import decoded, relative_error
 from support.thoroughness import rarely, thorough, usually
 
 EVERY_LAYOUT = [layout.id for layout in LAYOUTS.values() if layout.api == "opencl"]
-MANY_UNITS = {"compute_units": 132}  # so that K is split
-# The quickest to emulate of those that round their own activations.
-SMALL = next(product for product in catalogue.MATMUL_BF16 if product.name == "matmul_bf16_128x8")
+IN_BF16 = [each for each in (*catalogue.FEW_TOKENS, *catalogue.MATMUL_BF16) if each.arithmetic is Arithmetic.BF16]
+SMALL = IN_BF16[0]  # the quickest to emulate
 
 
 def in_bf16(path):
     tensor = repack.open(path).tensors["t0"]
     blocks = repack.unpack(tensor.planes, tensor.layout, tensor.shape)
     return oracle.bf16_weights(LAYOUTS[tensor.layout], blocks.reshape(-1, blocks.shape[-1])).reshape(tensor.shape)
-
-
-def emulating(*faults):
-    return WithTensorCores(local_device("opencl"), faults, **MANY_UNITS)
 
 
 def test_rounding_goes_to_the_nearest_and_ties_to_even():
@@ -138,7 +134,7 @@ def test_each_weight_is_exactly_as_stated(layout, tmp_path):
     ("layout", "shape"),
     [("trans4.q4_1", (3, 70, 1312)), rarely("trans4.q6_k", (140, 8448)), rarely("moe.q8_0", (37, 4640))],
 )
-@pytest.mark.parametrize("product", catalogue.MATMUL_BF16, ids=lambda product: product.name)
+@pytest.mark.parametrize("product", IN_BF16, ids=lambda product: product.name)
 def test_products_are_right_and_repeat_to_the_bit(product, layout, shape, tmp_path):
     path, _ = container_of(tmp_path, layout, shape)
     matrix, weights = load(emulating(), path), in_bf16(path)
@@ -150,9 +146,9 @@ def test_products_are_right_and_repeat_to_the_bit(product, layout, shape, tmp_pa
     assert np.array_equal(first, second)
 
 
-def failure_of(fault, tmp_path, layout="trans4.q4_0", shape=(4, 256)):
-    path, _ = container_of(tmp_path, layout, shape)
-    (failure,) = verify_on(emulating(fault), path, only=[SMALL.name]).tensors[0].failures
+def failure_of(fault, tmp_path, product=SMALL, shape=(4, 256)):
+    path, _ = container_of(tmp_path, "trans4.q4_0", shape)
+    (failure,) = verify_on(emulating(fault), path, only=[product.name]).tensors[0].failures
     return failure
 
 
@@ -164,8 +160,8 @@ def test_verify_passes_them(tmp_path):
 
 
 def test_verify_finds_one_wrong_code_although_rounding_changes_every_weight(tmp_path):
-    wrong = "if (lane_row == 0 && lane == 2 && step == 1) fetched[step][0].bits.q.y ^= 1u << 12;"
-    failure = failure_of(Fault(SMALL.name, "stage", wrong), tmp_path)
+    wrong = "fetched[0][0].bits.q.y ^= ((source->m == 0) & (get_local_id(0) % 4 == 2) & (turn == 1)) << 12;"
+    failure = failure_of(Fault(SMALL.name, "turn", wrong), tmp_path)
     assert (failure.kernel, failure.column) == (f"{SMALL.name}[trans4.q4_0]", 6 * 32 + 8 + 3)
 
 
@@ -180,13 +176,14 @@ def test_verify_holds_the_devices_rounded_reference_against_the_host(tmp_path):
 
 
 @thorough
-def test_verify_meets_a_split_that_this_device_would_not_choose(tmp_path):
-    fault = Fault(SMALL.name, "split", "if (splits == 2 && i == 1) exists = false;")
-    failure = failure_of(fault, tmp_path, shape=(4, 1024 * SMALL.teams))
-    assert failure.kernel == f"{SMALL.name}[trans4.q4_0]" and failure.column >= 512 * SMALL.teams
+def test_verify_meets_a_fault_that_needs_two_splits_of_a_wide_tile(tmp_path):
+    wide = catalogue.MATMUL_BF16[0]
+    fault = Fault(wide.name, "split", "if (splits == 2 && split == 1) continue;")
+    failure = failure_of(fault, tmp_path, product=wide, shape=(4, 1024))
+    assert failure.kernel == f"{wide.name}[trans4.q4_0]" and failure.column >= 512
 
 
 @thorough
 def test_verify_finds_a_column_that_one_slot_loses_in_a_long_row(tmp_path):
-    fault = Fault(SMALL.name, "stage", "if (run == 7 && lane == 15) ((uint *)&feed->values[0])[2] = 0;")
+    fault = Fault(SMALL.name, "turn", "if (turn == 15) ((local ushort *)&stage->eights[0][15])[2] = 0;")
     assert failure_of(fault, tmp_path, shape=(4, 4096)).column // 256 == 7

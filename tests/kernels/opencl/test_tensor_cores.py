@@ -35,12 +35,12 @@ def test_verify_blames_them_for_a_fault_of_their_own(tmp_path):
     assert (failure.kernel, failure.row) == ("matmul_mma[trans4.q2_k]", 69) and failure.column % 32 >= 16
 
 
-def ptx_of(kernel, layout):
+def ptx_of(kernel, layout, standard="CL1.2"):
     clang = require(shutil.which("clang"), "clang")
     targets = subprocess.run([clang, "--print-targets"], capture_output=True, text=True).stdout
     require("nvptx64" in targets, "a clang that writes PTX")
     source = programs.source(kernel, layout, ["DOT_PTX", "SMALL_BUFFERS"])
-    language = ["-x", "cl", "-cl-std=CL1.2", "-Dasm=__asm__"]
+    language = ["-x", "cl", f"-cl-std={standard}", "-Dasm=__asm__"]
     target = ["-target", "nvptx64--nvidiacl", "-march=sm_80"]
     done = subprocess.run(
         [clang, *language, *target, "-O0", "-S", "-o", "-", "-"], input=source, capture_output=True, text=True
@@ -59,9 +59,20 @@ def local_bytes(ptx):
 def test_the_ptx_compiles_and_fits_the_local_memory(layout):
     layout = LAYOUTS[layout]
     assert local_bytes(ptx_of(catalogue.MATMUL_MMA, layout)) == catalogue.MATMUL_MMA.local_bytes_for(layout)
-    for kernel in (catalogue.MATVEC, catalogue.MATVEC_X2, catalogue.MATVEC_X4, *catalogue.MATMUL_BF16):
+    for kernel in (
+        catalogue.MATVEC,
+        catalogue.MATVEC_X2,
+        catalogue.MATVEC_X4,
+        *catalogue.FEW_TOKENS,
+        *catalogue.MATMUL_BF16,
+    ):
         assert 0 < local_bytes(ptx_of(kernel, layout)) < 48 << 10, kernel.name
 
 
 def test_the_ptx_that_rounds_a_tiles_activations_compiles():
     assert "cvt.rn.bf16x2" in ptx_of(tensor_cores.TILE_X, None)
+
+
+@pytest.mark.parametrize("kernel", [*catalogue.FEW_TOKENS, *catalogue.MATMUL_BF16], ids=lambda kernel: kernel.name)
+def test_the_ptx_compiles_with_generic_pointers_as_nvidias_driver_has_them(kernel):
+    assert kernel.entry in ptx_of(kernel, LAYOUTS["trans4.q4_k"], standard="CL2.0")

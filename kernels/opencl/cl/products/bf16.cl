@@ -3,6 +3,18 @@
 // An mma may take a row's columns in any order that the activations share. Here eight neighbouring numbers are four
 // words, and word i holds numbers i and i + 4, since a word of eight nibbles comes apart that way most cheaply.
 typedef uint4 Eight;
+#define BLOCK_EIGHTS 4
+
+// The four lanes of a quad have the same rows, and a block each.
+#define STEP_BLOCKS 4
+
+// Where a reader has the codes' bits as they are stored, codes of 2, 4 and 6 bits come apart faster than by way of
+// signed bytes.
+#if defined(HAS_READ_BITS) && !defined(GRID_WIDTH) && (Q_BYTES == 16 && QH_BYTES != 4 || Q_BYTES == 8 && QH_BYTES == 0)
+#define TAKES_BITS 1
+#else
+#define TAKES_BITS 0
+#endif
 
 uint to_bf16(float low, float high) {
     uint pair;

@@ -1,4 +1,4 @@
-// What the two ways to decode a block to bf16 share. Each defines `eight_weights(fetched, i, exists)`, which gives
+// What the two ways to decode a block to bf16 share. Each defines `eight_weights(fetched, i)`, which gives
 // weights 8i to 8i + 7, over WEIGHT_UNIT.
 //
 // A code needs no conversion: an unsigned byte in a bf16's low bits is the subnormal byte * 2^-133. The scale makes up
@@ -13,24 +13,11 @@
 #define IS_LOPSIDED 0
 #endif
 
-// Where a reader has the codes' bits as they are stored, codes of 2, 4 and 6 bits come apart faster than by way of
-// signed bytes.
-#if defined(HAS_READ_BITS) && !defined(GRID_WIDTH) && (Q_BYTES == 16 && QH_BYTES != 4 || Q_BYTES == 8 && QH_BYTES == 0)
-#define TAKES_BITS 1
-#else
-#define TAKES_BITS 0
-#endif
-
 #if TAKES_BITS && !HAS_CODEBOOK
 #define BIAS ZERO_CODE
 #else
 #define BIAS (HAS_MIN ? 0 : 128)
 #endif
-
-typedef struct {
-    Block block;
-    Bits bits;
-} Fetched;
 
 // Codes 8i to 8i + 7, plus BIAS.
 uint2 biased_bytes(Block block, uint i) {
@@ -38,9 +25,8 @@ uint2 biased_bytes(Block block, uint i) {
     return (i % 2 ? four_words.hi : four_words.lo) ^ BIAS * 0x01010101u;
 }
 
-// Of weights 8i to 8i + 7. Both are zero if the block only stands in for one that does not exist.
-float2 scale_and_min(Block block, uint i, bool exists) {
+// Of weights 8i to 8i + 7.
+float2 scale_and_min(Block block, uint i) {
     const bool in_second_half = SCALE_PER_HALF && i >= 2;
-    const float2 terms = in_second_half ? (float2)(block.scale.y, block.min.y) : (float2)(block.scale.x, block.min.x);
-    return exists ? terms : 0.0f;
+    return in_second_half ? (float2)(block.scale.y, block.min.y) : (float2)(block.scale.x, block.min.x);
 }

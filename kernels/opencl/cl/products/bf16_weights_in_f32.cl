@@ -70,8 +70,8 @@ uint8 eight_codes(Fetched fetched, uint i) {
 #define DITHER 1.0f
 #endif
 
-Eight eight_weights(Fetched fetched, uint i, bool exists) {
-    const float2 terms = scale_and_min(fetched.block, i, exists);
+Eight eight_weights(Fetched fetched, uint i) {
+    const float2 terms = scale_and_min(fetched.block, i);
     const float offset = HAS_MIN ? terms.y * (-1.0f / WEIGHT_UNIT) : terms.x * (-BIAS / WEIGHT_UNIT);
     const float8 weights = fma(as_float8(eight_codes(fetched, i)), terms.x * CODE_UNITS, offset);
     return eight_in_bf16(weights * DITHER);

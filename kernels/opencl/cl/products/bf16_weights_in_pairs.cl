@@ -64,8 +64,8 @@ uint pair_of_weights(uint codes, uint word, uint scale, uint min) {
 }
 #endif
 
-Eight eight_weights(Fetched fetched, uint i, bool exists) {
-    const float2 terms = scale_and_min(fetched.block, i, exists);
+Eight eight_weights(Fetched fetched, uint i) {
+    const float2 terms = scale_and_min(fetched.block, i);
     const uint scale = to_bf16(terms.x, terms.x), min = to_bf16(terms.y, terms.y);
     const Eight codes = eight_codes(fetched, i);
     return (Eight)(pair_of_weights(codes.x, 0, scale, min), pair_of_weights(codes.y, 1, scale, min),

@@ -1,6 +1,6 @@
 // How lanes, copies and work-groups wait for each other on NVIDIA's GPUs (compute capability 8.0 and up).
 
-// What a warp's lanes have read of local memory so far may then be overwritten.
+// A barrier for the lanes of one warp.
 void wait_for_warp(void) { asm volatile("bar.warp.sync 0xFFFFFFFF;" ::: "memory"); }
 
 // A barrier for whole warps with that many items between them. There are 16 barriers, and the work-group's own is 0.
@@ -32,4 +32,11 @@ float4 read_anew(global const float4 *from) {
     float x, y, z, w;
     asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(x), "=f"(y), "=f"(z), "=f"(w) : "l"(from));
     return (float4)(x, y, z, w);
+}
+
+// Puts a value in a place that groups share, and returns what was there, all in one step.
+ulong swap_in(global ulong *place, ulong value) {
+    ulong before;
+    asm volatile("atom.global.exch.b64 %0, [%1], %2;" : "=l"(before) : "l"(place), "l"(value) : "memory");
+    return before;
 }

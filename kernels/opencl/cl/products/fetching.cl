@@ -1,52 +1,91 @@
-// Which rows a lane of matmul_bf16.cl takes, and how it fetches a block of each.
+// How a lane of a product on tensor cores fetches a turn's weights: STEPS blocks, in each of LANE_ROWS rows.
+//
+// A turn is a run of blocks, or half of one. In each step, the four lanes of a quad have STEP_BLOCKS different blocks
+// between them, and `block_of_step` says which is this lane's. If those are fewer than four, they share out rows too.
+#define TURN_BLOCKS (STEPS * STEP_BLOCKS)
+#define QUAD_ROWS (4 / STEP_BLOCKS)
+#define LANE_ROWS (WARP_ROWS * STEP_BLOCKS / WARP)
+#define FOR_EACH_BLOCK UNROLL for (uint step = 0; step < STEPS; step++) UNROLL for (uint r = 0; r < LANE_ROWS; r++)
 
-#if TAKES_BITS && defined(TRANSPOSED_ROWS) && LANE_ROWS == 4
-// Neighbouring rows' words lie side by side, so that one load serves four.
-#define FIRST_ROW_OF_QUAD(g) (LANE_ROWS * (g))
+#ifndef HAS_STORED
+typedef Block Stored;
+Stored read_stored(READ_PARAMS) { return read_block(PLANES, M, K, e, m, run, j); }
+Block decode_stored(Stored stored, uint j) { return stored; }
+#endif
+
+// What is not used of it is not worked out.
+typedef struct {
+    Block block;
+    Bits bits;  // if TAKES_BITS
+} Fetched;
+
+#if TAKES_BITS && defined(TRANSPOSED_ROWS)
+// Neighbouring rows' words lie side by side, so that one load serves all of a lane's.
 #define ROW_STEP 1
 
-uint4 word_of_four_rows(global const uint *plane, Index word, uint rows, uint m) {
-    return ((global const uint4 *)plane)[word * (rows / 4) + m / 4];
+uint4 word_of_rows(global const uint *plane, Index word, uint rows, uint m) {
+    global const uint *first = plane + (word * rows + m);
+    return LANE_ROWS == 4 ? *(global const uint4 *)first : (*(global const uint2 *)first).xyxy;
 }
 
-void fetch_bits_of_four(Fetched *fetched, READ_PARAMS) {
+void read_bits_of_rows(Bits *bits, READ_PARAMS) {
     const Index block = (Index)e * (K / 32) + RUN_BLOCKS * run + j;
     const uint rows = TRANSPOSED_ROWS;
     uint4 q[4] = {0}, qh[2] = {0};
-    m = min(m, rows - 4);
-    UNROLL for (uint i = 0; i < Q_BYTES / 4; i++) q[i] = word_of_four_rows(q_plane, block * (Q_BYTES / 4) + i, rows, m);
+    m = min(m, rows - LANE_ROWS);
+    UNROLL for (uint i = 0; i < Q_BYTES / 4; i++) q[i] = word_of_rows(q_plane, block * (Q_BYTES / 4) + i, rows, m);
 #if QH_BYTES
-    UNROLL for (uint i = 0; i < 2; i++) qh[i] = word_of_four_rows(qh_plane, block * 2 + i, rows, m);
+    UNROLL for (uint i = 0; i < 2; i++) qh[i] = word_of_rows(qh_plane, block * 2 + i, rows, m);
 #endif
-    UNROLL for (uint r = 0; r < 4; r++) {
-        fetched[r].bits.q = (uint4)(nth(q[0], r), nth(q[1], r), nth(q[2], r), nth(q[3], r));
-        fetched[r].bits.qh = (uint2)(nth(qh[0], r), nth(qh[1], r));
+    UNROLL for (uint r = 0; r < LANE_ROWS; r++) {
+        bits[r].q = (uint4)(nth(q[0], r), nth(q[1], r), nth(q[2], r), nth(q[3], r));
+        bits[r].qh = (uint2)(nth(qh[0], r), nth(qh[1], r));
     }
 }
 #else
-#define FIRST_ROW_OF_QUAD(g) (g)
-#define ROW_STEP 8
+#define ROW_STEP (WARP / STEP_BLOCKS)
 #endif
 
-// The lane's block of that step, among those of the run.
-uint block_of_step(uint step) { return STEP_BLOCKS * step + get_local_id(0) % STEP_BLOCKS; }
+// Among the warp's. Its others follow ROW_STEP apart.
+uint first_row_of_lane(void) {
+    const uint lane = get_local_id(0) % WARP, among_lanes = lane / 4 * QUAD_ROWS + lane % QUAD_ROWS;
+    return ROW_STEP == 1 ? LANE_ROWS * among_lanes : among_lanes;
+}
 
-bool has_block(uint K, uint run, uint step) { return block_of_step(step) < blocks_in_run(K / 32 - RUN_BLOCKS * run); }
+bool has_block(uint K, uint turn, uint step) {
+    return block_of_step(get_local_id(0) % 4, step) < blocks_in_run(K / 32 - TURN_BLOCKS * turn);
+}
 
-// Both steps' blocks, for the lane's rows from m on. A row past the last reads the last instead, and a block past the
-// row's end reads the run's first. What is not used of a Fetched is not loaded. The codes are asked for first, since
-// decoding the scales waits for their loads.
-void fetch_run(Fetched fetched[2][LANE_ROWS], PLANE_PARAMS, uint M, uint K, uint e, uint m, uint run) {
-#define J (has_block(K, run, step) ? block_of_step(step) : 0)
-#define FOR_EACH_STEP UNROLL for (uint step = 0; step < 2; step++)
-#define FETCH_EACH(part, read)                                \
-    FOR_EACH_STEP UNROLL for (uint r = 0; r < LANE_ROWS; r++) \
-        fetched[step][r].part = read(PLANES, M, K, e, min(m + ROW_STEP * r, M - 1), run, J)
+// Past the row's end, the turn's first block stands in.
+uint place_in_run(uint K, uint turn, uint step) {
+    return TURN_BLOCKS * turn % RUN_BLOCKS + (has_block(K, turn, step) ? block_of_step(get_local_id(0) % 4, step) : 0);
+}
+
+// For the lane's rows from m on. A row past the last reads the last instead.
+void fetch_weights(Stored (*stored)[LANE_ROWS], PLANE_PARAMS, uint M, uint K, uint e, uint m, uint turn) {
+    const uint run = TURN_BLOCKS * turn / RUN_BLOCKS;
+#define OF_BLOCK PLANES, M, K, e, min(m + ROW_STEP * r, M - 1), run, place_in_run(K, turn, step)
 #if ROW_STEP == 1
-    if (TRANSPOSED_ROWS % 4 == 0) FOR_EACH_STEP fetch_bits_of_four(fetched[step], PLANES, M, K, e, m, run, J);
-    else FETCH_EACH(bits, read_bits);
-#elif TAKES_BITS
-    FETCH_EACH(bits, read_bits);
+    Bits bits[STEPS][LANE_ROWS];
+    if (TRANSPOSED_ROWS % LANE_ROWS == 0) {
+        UNROLL for (uint step = 0; step < STEPS; step++)
+            read_bits_of_rows(bits[step], PLANES, M, K, e, m, run, place_in_run(K, turn, step));
+    } else {
+        FOR_EACH_BLOCK bits[step][r] = read_bits(OF_BLOCK);
+    }
 #endif
-    FETCH_EACH(block, read_block);
+    FOR_EACH_BLOCK stored[step][r] = read_stored(OF_BLOCK);
+#if ROW_STEP == 1
+    FOR_EACH_BLOCK stored[step][r].bits = bits[step][r];
+#endif
+}
+
+// A block that only stands in has weights of zero.
+Fetched decode_fetched(Stored stored, uint K, uint turn, uint step) {
+    Fetched fetched = {decode_stored(stored, place_in_run(K, turn, step))};
+    if (!has_block(K, turn, step)) fetched.block.scale = fetched.block.min = 0.0f;
+#if TAKES_BITS
+    fetched.bits = stored.bits;
+#endif
+    return fetched;
 }

@@ -20,7 +20,7 @@ typedef struct {
     uint4 w_codes[STAGED_BLOCKS][2][ITEMS];           // [block][half of it][row]
     uint4 x_codes[STAGED_BLOCKS][2][TILE_SLOTS + 1];  // [block][half of it][slot]
     float2 w_scales[STAGED_BLOCKS][ITEMS];            // (scale, min), or both halves' scales; row g lies beside g + 8
-    float2 x_scales[STAGED_BLOCKS][TILE_SLOTS + 2];   // (scale * DOT_UNIT, sum)
+    float2 x_scales[STAGED_BLOCKS][TILE_SLOTS + 2];   // (scale, sum)
 #if MIN_PER_HALF
     float2 w_mins[STAGED_BLOCKS][ITEMS];                // of both halves, placed as w_scales
     float2 x_half_sums[STAGED_BLOCKS][TILE_SLOTS + 2];  // placed as x_scales
@@ -64,7 +64,8 @@ void stage_weights(local Staged *staged, uint j, Block block) {
     const uint paired_row = row / FRAGMENT_ROWS * FRAGMENT_ROWS + row % 8 * 2 + row / 8 % 2;
     staged->w_codes[j][0][row] = block.codes.lo;
     staged->w_codes[j][1][row] = block.codes.hi;
-    staged->w_scales[j][paired_row] = SCALE_PER_HALF ? block.scale : (float2)(block.scale.x, block.min.x);
+    const float2 scales = block.scale * SCALE_UNIT;
+    staged->w_scales[j][paired_row] = SCALE_PER_HALF ? scales : (float2)(scales.x, block.min.x);
 #if MIN_PER_HALF
     staged->w_mins[j][paired_row] = block.min;
 #endif
@@ -95,7 +96,7 @@ void matmul_mma(PLANE_PARAMS, TILE_PARAMS) {
             const bool x_exists = first + my_block < left;
             const Index x_at = (Index)x_row * B + RUN_BLOCKS * run + (x_exists ? first + my_block : 0);
             const uint4 x_low = x_codes[2 * x_at], x_high = x_codes[2 * x_at + 1];
-            const float2 x_pair = x_exists ? x_scales[x_at] * (float2)(DOT_UNIT, 1.0f) : (float2)(0.0f);
+            const float2 x_pair = x_exists ? x_scales[x_at] : (float2)(0.0f);
 #if MIN_PER_HALF
             const float2 half_sums = x_exists ? x_scales_of((uint8)(x_low, x_high), x_scales[x_at]).zw : (float2)(0.0f);
 #endif

@@ -50,14 +50,12 @@ void stage_x(local StagedX *staged, global const float16 *x, uint B, uint tokens
         for (uint first = me / WARP * warp_blocks; first < blocks; first += items / WARP * warp_blocks) {
             float8 values[READS_AT_ONCE];
             UNROLL for (uint i = 0; i < READS_AT_ONCE; i++)
-                values[i] = read_quarter(x + 2 * (min(i % TOKENS, tokens - 1) * B + BLOCK_OF_READ(i)));
+                values[i] = ((global const float8 *)x)[4 * (min(i % TOKENS, tokens - 1) * B + BLOCK_OF_READ(i)) + t];
             UNROLL for (uint i = 0; i < READS_AT_ONCE; i++) {
                 const uint n = i % TOKENS, b = BLOCK_OF_READ(i);
                 const Quarter quarter = quantize_quarter(values[i]);
-                local uint *words = (local uint *)&staged->codes[n][b];
-                words[t] = quarter.codes.x;
-                words[4 + t] = quarter.codes.y;
-                if (t == 0) staged->scales[n][b] = X_SCALES_OF_QUARTER(quarter);
+                ((local uint2 *)&staged->codes[n][b])[t] = quarter.codes;
+                if (t == 0) staged->scales[n][b] = quarter.scales;
             }
         }
         return;

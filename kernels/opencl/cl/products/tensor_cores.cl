@@ -34,11 +34,11 @@ Fragment mma_half_block(uint2 w, uint x) {
     return as_float4((int4)(a, b, c, d));
 }
 
-Fragment mma_block(uint4 w, uint2 x) {
-    int a, b, c, d;
+// Adds to `dots`, which are START or the result of another.
+Fragment mma_block(uint4 w, uint2 x, Fragment dots) {
+    int a = as_int(dots.x), b = as_int(dots.y), c = as_int(dots.z), d = as_int(dots.w);
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-        " {%10, %10, %10, %10};"
-        : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-        : "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w), "r"(x.x), "r"(x.y), "r"(as_int(START)));
+        " {%0, %1, %2, %3};"
+        : "+r"(a), "+r"(b), "+r"(c), "+r"(d) : "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w), "r"(x.x), "r"(x.y));
     return as_float4((int4)(a, b, c, d));
 }

@@ -51,7 +51,7 @@ Block read_block(READ_PARAMS) {
 #else
     const uint4 sub_scales = READ_SUB_SCALES(0);
 #endif
-    const float2 scalars = READ_SCALARS((Index)source_block(run, j) * M + m);
-    Block block = scaled_block(codes, scalars, sub_scales, j);  // @block
+    const uint2 scalars = READ_SCALARS((Index)source_block(run, j) * M + m);
+    Block block = scaled_block(codes, DECODE_SCALARS(scalars), sub_scales, j);  // @block
     return block;
 }

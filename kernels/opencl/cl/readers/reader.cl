@@ -3,8 +3,11 @@
 // A reader defines `Block read_block(READ_PARAMS)`: block 8 * run + j of row m of expert e, in a tensor of M rows
 // (before padding) and K columns. PLANE_PARAMS names the layout's planes. The block comes as two numbers, so that a
 // kernel that unrolls j reads what a run of eight blocks shares just once. A reader defines
-// BLOCKS_LIE_IN_ROWS if a block's codes lie beside those of the next block, and not of the next row. If it defines
-// HAS_READ_BITS, `Bits read_bits(READ_PARAMS)` gives the same block's codes before they are decoded.
+// BLOCKS_LIE_IN_ROWS if a block's codes lie beside those of the next block, and not of the next row.
+//
+// A reader that defines HAS_STORED also reads in two steps, so that a kernel can work while its loads are on their way:
+// `Stored read_stored(READ_PARAMS)` only loads, and `Block decode_stored(Stored stored, uint j)` does the rest.
+// With HAS_READ_BITS, the codes are in that type's member `bits`, and `Bits read_bits(READ_PARAMS)` gives them alone.
 // TRANSPOSED_ROWS is then defined if they are TRANSPOSED_BITS of planes that high.
 #define READ_PARAMS PLANE_PARAMS, uint M, uint K, uint e, uint m, uint run, uint j
 #define RUN_BLOCKS 8
@@ -20,6 +23,10 @@ uint source_block(uint run, uint j) {
 // How many of a run's blocks exist, when the row has `left` more. The compiler can see that a source block is whole.
 uint blocks_in_run(uint left) { return BLOCKS_PER_SOURCE_BLOCK == RUN_BLOCKS ? RUN_BLOCKS : left; }
 
+#ifndef DECODE_SCALARS
+#define DECODE_SCALARS(fields) (float2)(from_half((fields).x), from_half((fields).y))
+#endif
+
 // Entry i of a plane of whole `s` fields. For a type without them, it takes what it needs from the reader's `bits`.
 #if SUB_SCALE_BYTES == 16
 #define READ_SUB_SCALES(i) ((global const uint4 *)s_plane)[i]
@@ -28,7 +35,7 @@ uint blocks_in_run(uint left) { return BLOCKS_PER_SOURCE_BLOCK == RUN_BLOCKS ? R
 #elif SUB_SCALE_BYTES == 8
 #define READ_SUB_SCALES(i) (uint4)(((global const uint2 *)s_plane)[i], 0u, 0u)
 #elif SUB_SCALE_BYTES == 6
-#define READ_SUB_SCALES(i) (uint4)(READ_WORD(s_plane, i), (uint)((global const ushort *)sh_plane)[i], 0u, 0u)
+#define READ_SUB_SCALES(i) (uint4)(READ_WORD(s_plane, i), (uint)READ_16_BITS(sh_plane, i), 0u, 0u)
 #elif SUB_SCALE_BYTES == 4
 #define READ_SUB_SCALES(i) (uint4)(READ_WORD(s_plane, i), 0u, 0u, 0u)
 #elif defined(SUB_SCALE_IN)
@@ -84,3 +91,14 @@ uint blocks_in_run(uint left) { return BLOCKS_PER_SOURCE_BLOCK == RUN_BLOCKS ? R
 #else
 #define TRANSPOSED_QH(block, rows, m) READ_HIGH_WORDS((block) * (QH_BYTES / 4) * (rows) + (m), rows)
 #endif
+
+// What is stored of a block, where the planes hold its codes in linear order and the source's own scales.
+typedef struct {
+    Bits bits;
+    uint2 scalars;
+    uint4 sub_scales;
+} Fields;
+
+Block decode_fields(Fields fields, uint j) {
+    return scaled_block(linear_codes(fields.bits), DECODE_SCALARS(fields.scalars), fields.sub_scales, j);
+}

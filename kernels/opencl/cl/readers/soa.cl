@@ -9,6 +9,7 @@ Block read_block(READ_PARAMS) {
     const Bits bits = TRANSPOSED_BITS(at * BLOCKS_PER_SOURCE_BLOCK + j % BLOCKS_PER_SOURCE_BLOCK, 1, 0);
     const uint8 codes = linear_codes(bits);
 #endif
-    Block block = scaled_block(codes, READ_SCALARS(at), READ_SUB_SCALES(at), j);  // @block
+    const uint2 scalars = READ_SCALARS(at);
+    Block block = scaled_block(codes, DECODE_SCALARS(scalars), READ_SUB_SCALES(at), j);  // @block
     return block;
 }

@@ -6,12 +6,19 @@ Bits read_bits(READ_PARAMS) {
     return bits;
 }
 
-Block read_block(READ_PARAMS) {
+#define HAS_STORED
+typedef Fields Stored;
+Stored read_stored(READ_PARAMS) {
     const uint S = source_blocks_in_row(K);
     const Bits bits = read_bits(PLANES, M, K, e, m, run, j);
-    const uint8 codes = linear_codes(bits);
-    const float2 scalars = READ_SCALARS(((Index)e * S + source_block(run, j)) * M + m);
-    const uint4 sub_scales = READ_SUB_SCALES(((Index)e * M + m) * S + run);
-    Block block = scaled_block(codes, scalars, sub_scales, j);  // @block
+    const uint2 scalars = READ_SCALARS(((Index)e * S + source_block(run, j)) * M + m);
+    const Stored stored = {bits, scalars, READ_SUB_SCALES(((Index)e * M + m) * S + run)};
+    return stored;
+}
+
+Block decode_stored(Stored stored, uint j) { return decode_fields(stored, j); }
+
+Block read_block(READ_PARAMS) {
+    Block block = decode_stored(read_stored(PLANES, M, K, e, m, run, j), j);  // @block
     return block;
 }

@@ -9,7 +9,8 @@
 //   MIN_CODE                  defined only if the min is always this many times the scale
 //   SCALE_PER_HALF            whether the two halves of a block can differ in scale, and in min
 //   HAS_HUGE_SCALES           defined only if a scale can be near the top of f32's range
-//   READ_SCALARS(i)           the scale fields of source block i, from planes that have the fields' names
+//   READ_SCALARS(i)           the bits of up to two scale fields of source block i, from planes with the fields' names
+//   DECODE_SCALARS(fields)    their values; defined only if they are not an f16 each
 //   scaled_block              a Block, from its codes and the source's scales
 // Where each weight has a code of its own, with its low bits in `q` and its high bits in `qh`:
 //   HAS_CODEBOOK              whether a code stands for an entry of CODEBOOK, sixteen signed bytes
@@ -56,8 +57,9 @@ float from_half(uint word) {
     return as_float(bits | (word & 0x8000u) << 16);
 #endif
 }
-#define READ_HALF(plane, i) from_half(((global const ushort *)plane)[i])
 
+#define READ_16_BITS(plane, i) ((global const ushort *)plane)[i]
+#define READ_HALF(plane, i) from_half(READ_16_BITS(plane, i))
 #define READ_WORD(plane, i) ((global const uint *)plane)[i]
 #define READ_32_BYTES(plane, i) ((global const uint8 *)plane)[i]
 
@@ -84,7 +86,7 @@ uint8 spread_pairs(uint2 bits, uint place) {
 float2 six_bit_factors(uint4 s, uint j) {
     const uint2 first_four = s.xy & 0x3F3F3F3Fu;
     const uint2 last_four = ((uint2)(s.z, s.z >> 4) & 0x0F0F0F0Fu) | (s.xy >> 2 & 0x30303030u);
-    const uint2 four = j < 4 ? first_four : last_four;
+    const uint2 four = bitselect(first_four, last_four, (uint2)(-(j / 4)));  // all ones from j = 4 on
     return convert_float2(four >> (j % 4 * 8) & 0xFFu);
 }
 

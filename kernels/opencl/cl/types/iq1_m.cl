@@ -9,7 +9,7 @@
 #define HAS_DELTAS
 #define SCALE_PER_HALF 1
 
-#define READ_SCALARS(i) (float2)(0.0f)
+#define READ_SCALARS(i) (uint2)(0u)
 
 uint8 linear_codes(Bits bits) {
     const uint4 nibbles = four_numbers(bits.qh.x, 4);

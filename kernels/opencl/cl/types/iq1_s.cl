@@ -8,7 +8,7 @@
 #define HAS_DELTAS
 #define SCALE_PER_HALF 0
 
-#define READ_SCALARS(i) (float2)(READ_HALF(d_plane, i), 0.0f)
+#define READ_SCALARS(i) (uint2)(READ_16_BITS(d_plane, i), 0u)
 #define SUB_SCALE_IN(bits) (bits.qh.x >> 12 & 7u)
 
 uint8 linear_codes(Bits bits) {

@@ -8,7 +8,7 @@
 #define HAS_MIN 0
 #define SCALE_PER_HALF 1
 
-#define READ_SCALARS(i) (float2)(READ_HALF(d_plane, i), 0.0f)
+#define READ_SCALARS(i) (uint2)(READ_16_BITS(d_plane, i), 0u)
 
 uint8 linear_codes(Bits bits) {
     const uint4 indices = four_numbers(bits.q.x, 8) | four_numbers(bits.qh.x, 2) << 8;

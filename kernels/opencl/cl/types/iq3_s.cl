@@ -8,7 +8,7 @@
 #define HAS_MIN 0
 #define SCALE_PER_HALF 0
 
-#define READ_SCALARS(i) (float2)(READ_HALF(d_plane, i), 0.0f)
+#define READ_SCALARS(i) (uint2)(READ_16_BITS(d_plane, i), 0u)
 
 uint8 linear_codes(Bits bits) {
     const uint8 ninth_bits = (uint8)(bits.qh.x) >> (uint8)(0, 1, 2, 3, 4, 5, 6, 7) & 1u;

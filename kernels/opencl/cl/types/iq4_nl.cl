@@ -8,7 +8,7 @@
 #define HAS_CODEBOOK 1
 #define CODEBOOK NON_LINEAR_CODEBOOK
 
-#define READ_SCALARS(i) (float2)(READ_HALF(d_plane, i), 0.0f)
+#define READ_SCALARS(i) (uint2)(READ_16_BITS(d_plane, i), 0u)
 #define READ_SOURCE_LOW(i, j) READ_SPLIT_NIBBLES(i)
 #define READ_SOURCE_HIGH(i, j) (uint8)(0u)
 

@@ -13,7 +13,8 @@
 // The two smallest scales are subnormal.
 float exponent_scale(uint e) { return as_float(e < 2 ? 0x00200000u << e : (e - 1) << 23); }
 
-#define READ_SCALARS(i) (float2)(exponent_scale(e_plane[i]), 0.0f)
+#define READ_SCALARS(i) (uint2)(e_plane[i], 0u)
+#define DECODE_SCALARS(fields) (float2)(exponent_scale((fields).x), 0.0f)
 #define READ_SOURCE_LOW(i, j) READ_SPLIT_NIBBLES(i)
 #define READ_SOURCE_HIGH(i, j) (uint8)(0u)
 

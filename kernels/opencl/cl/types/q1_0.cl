@@ -8,7 +8,7 @@
 #define HAS_CODEBOOK 0
 #define ZERO_CODE 0
 
-#define READ_SCALARS(i) (float2)(READ_HALF(d_plane, i), 0.0f)
+#define READ_SCALARS(i) (uint2)(READ_16_BITS(d_plane, i), 0u)
 
 Block scaled_block(uint8 codes, float2 scalars, uint4 sub_scales, uint j) {
     const Block block = {~(codes * 0xFEu), scalars.xx, NO_MIN};  // the bytes 1 and 0 become 1 and -1

@@ -9,9 +9,8 @@
 #define ZERO_CODE 0
 
 // d and dm lie side by side, in one plane.
-float2 both_halves(uint word) { return (float2)(from_half(word), from_half(word >> 16)); }
-
-#define READ_SCALARS(i) both_halves(READ_WORD(d_plane, i))
+#define READ_SCALARS(i) (uint2)(READ_WORD(d_plane, i), 0u)
+#define DECODE_SCALARS(fields) (float2)(from_half((fields).x), from_half((fields).x >> 16))
 #define READ_SOURCE_LOW(i, j) READ_SPLIT_PAIRS(q_plane, i, j)
 #define READ_SOURCE_HIGH(i, j) (uint8)(0u)
 

@@ -8,7 +8,7 @@
 #define HAS_CODEBOOK 0
 #define ZERO_CODE 4
 
-#define READ_SCALARS(i) (float2)(READ_HALF(d_plane, i), 0.0f)
+#define READ_SCALARS(i) (uint2)(READ_16_BITS(d_plane, i), 0u)
 #define READ_SOURCE_LOW(i, j) READ_SPLIT_PAIRS(q_plane, i, j)
 #define READ_SOURCE_HIGH(i, j) ((READ_32_BYTES(qh_plane, i) >> (j) & 0x01010101u) << 2)
 

@@ -9,7 +9,7 @@
 #define HAS_CODEBOOK 0
 #define ZERO_CODE 0
 
-#define READ_SCALARS(i) (float2)(READ_HALF(d_plane, i), 0.0f)
+#define READ_SCALARS(i) (uint2)(READ_16_BITS(d_plane, i), 0u)
 #define READ_SOURCE_LOW(i, j) READ_SPLIT_NIBBLES(i)
 #define READ_SOURCE_HIGH(i, j) (uint8)(0u)
 

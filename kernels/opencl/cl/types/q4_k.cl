@@ -8,7 +8,7 @@
 #define HAS_CODEBOOK 0
 #define ZERO_CODE 0
 
-#define READ_SCALARS(i) (float2)(READ_HALF(d_plane, i), READ_HALF(dm_plane, i))
+#define READ_SCALARS(i) (uint2)(READ_16_BITS(d_plane, i), READ_16_BITS(dm_plane, i))
 #define READ_SOURCE_LOW(i, j) (READ_32_BYTES(q_plane, (i) * 4 + (j) / 2) >> ((j) % 2 * 4) & 0x0F0F0F0Fu)
 #define READ_SOURCE_HIGH(i, j) (uint8)(0u)
 

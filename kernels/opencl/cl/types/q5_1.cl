@@ -8,7 +8,7 @@
 #define HAS_CODEBOOK 0
 #define ZERO_CODE 0
 
-#define READ_SCALARS(i) (float2)(READ_HALF(d_plane, i), READ_HALF(m_plane, i))
+#define READ_SCALARS(i) (uint2)(READ_16_BITS(d_plane, i), READ_16_BITS(m_plane, i))
 #define READ_SOURCE_LOW(i, j) READ_SPLIT_NIBBLES(i)
 #define READ_SOURCE_HIGH(i, j) spread_bits(READ_WORD(qh_plane, i), 4)
 

@@ -8,7 +8,7 @@
 #define HAS_CODEBOOK 0
 #define ZERO_CODE 32
 
-#define READ_SCALARS(i) (float2)(READ_HALF(d_plane, i), 0.0f)
+#define READ_SCALARS(i) (uint2)(READ_16_BITS(d_plane, i), 0u)
 #define READ_SOURCE_LOW(i, j) (READ_32_BYTES(q_plane, (i) * 4 + (j) / 4 * 2 + (j) % 2) >> (((j) & 2) * 2) & 0x0F0F0F0Fu)
 #define READ_SOURCE_HIGH(i, j) (READ_SPLIT_PAIRS(qh_plane, i, j) << 4)
 
