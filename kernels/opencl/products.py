@@ -38,7 +38,7 @@ _PHONE_ITEMS = 64
 _DOT_PRODUCTS = {"dot_ptx", "dot_khr", "dot_arm"}
 _SPLITS = (2, 4, 8, 16, 32)
 _MOST_PARTIAL_BYTES = 64 << 20
-_SLOT_GROUP = 8  # the fewest slots that a tile multiplies
+_SLOT_GROUP = 8  # the fewest slots that a tile multiplies on a GPU
 
 
 @functools.cache
@@ -75,6 +75,12 @@ def _wanted_items(suite: Suite, kernel: Kernel) -> int:
     return kernel.items if on_cpu or "dot_ptx" in suite.features else _PHONE_ITEMS
 
 
+def _multiplied_slots(suite: Suite, filled: float, together: int) -> int:
+    """Count a tile's slots that cost time. A GPU multiplies so many together, empty or not, and a CPU each alone."""
+    together = 1 if suite.driver.info.type == "cpu" else together
+    return ceil_div(round(filled) or 1, together) * together
+
+
 def _integer_work(
     suite: Suite,
     part: Part,
@@ -88,8 +94,6 @@ def _integer_work(
     trips: float,
 ) -> costs.IntegerWork:
     kind = part.layout.type
-    if suite.driver.info.type == "cpu":  # it multiplies only the tokens that there are
-        tokens = min(tokens, positions)
     return costs.IntegerWork(
         units=suite.compute_units,
         groups=groups,
@@ -193,8 +197,9 @@ class MatVec(Product):
         tiles = ceil_div(positions, tokens)
         rows = self._rows(suite, part, items, tiles)
         groups, trips = ceil_div(part.dims.rows, rows) * tiles, blocks * (rows / RUN_BLOCKS + tokens) / items
+        slots = _multiplied_slots(suite, positions / tiles, together=tokens)
         return _integer_work(
-            suite, part, positions, groups=groups, items=items, rows=rows, tokens=tokens, blocks=blocks, trips=trips
+            suite, part, positions, groups=groups, items=items, rows=rows, tokens=slots, blocks=blocks, trips=trips
         )
 
     def cost(self, suite: Suite, part: Part, positions: int, routed: bool) -> float:
@@ -232,7 +237,7 @@ class IntegerTiles(Product):
     def work(self, suite: Suite, part: Part, positions: int, splits: int = 1) -> costs.IntegerWork:
         rows, blocks = self.items, ceil_div(part.dims.columns // BLOCK, splits)
         tiles = costs.expected_tiles(positions, part.dims.experts, TILE_SLOTS)
-        slots = ceil_div(round(positions / tiles) or 1, _SLOT_GROUP) * _SLOT_GROUP
+        slots = _multiplied_slots(suite, positions / tiles, together=_SLOT_GROUP)
         groups = round(tiles * ceil_div(part.dims.rows, rows) * splits)
         trips = blocks / self.parameters["STAGED_BLOCKS"]
         return _integer_work(

@@ -15,6 +15,7 @@ from repack.kernels.spec import Operands, Part
 from support.devices import LARGE_GPU, PHONE, Idle, Recording, kernel_name
 
 MEMORY = Buffer(None, 1 << 20)
+CPU = {**PHONE, "type": "cpu", "compute_units": 2, "features": ()}
 
 
 def last_launch(limits, shape, tokens, allowed=None):
@@ -46,6 +47,8 @@ def last_launch(limits, shape, tokens, allowed=None):
         (PHONE, (1, 4096, 4096), 2, "matvec_x2"),
         (LARGE_GPU | {"features": ("dot_ptx",)}, (1, 1024, 14336), 128, "matmul_dp4a_split"),
         (PHONE, (1, 4096, 4096), 512, "matmul_dp4a"),
+        (CPU, (128, 768, 2048), 1, "matvec"),
+        (CPU, (128, 768, 2048), 64, "matmul_dp4a"),  # it skips a tile's empty slots, here 28 of 32
         ({**PHONE, "compute_units": 0}, (1, 4096, 4096), 1, "matvec"),  # its driver does not tell
         ({**PHONE, "features": ("fast_images",)}, (1, 4096, 4096), 512, "matmul_dp4a+image"),
     ],
