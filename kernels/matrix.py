@@ -114,7 +114,7 @@ class DeviceMatrix:
     def _multiply_on_device(self, interop: Interop, x: Any, experts: Any, kernel: str | None, out: Any) -> Any:
         """A small product takes less time than this, so a call like an earlier one is not checked again."""
         suite, form = self._suite, interop.form
-        key = (form(x), form(experts), form(out), kernel, suite.poisons_results, suite.cut_launch)
+        key = (form(x), form(experts), form(out), repr(kernel), suite.poisons_results, suite.cut_launch)
         if checked := self._checked.get(key):
             prepared, shape = checked
         else:

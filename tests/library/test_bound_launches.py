@@ -185,6 +185,14 @@ def test_an_earlier_call_does_not_vouch_for_other_arrays(bank, cl):
             bank.matrix.multiply(*arguments, out=result)
 
 
+@pytest.mark.parametrize("kernel", [["matvec"], "None", 0], ids=repr)
+def test_an_earlier_call_does_not_vouch_for_a_kernel_that_does_not_exist(bank, kernel):
+    arguments = bank.on_device(*bank.arguments())
+    bank.matrix.multiply(*arguments)
+    with pytest.raises(repack.UsageError, match="use one of matvec"):
+        bank.matrix.multiply(*arguments, kernel=kernel)
+
+
 @pytest.mark.parametrize("late", range(3), ids=["x", "ids", "out"])
 def test_a_bound_call_is_ordered_with_other_queues(bank, cl, late):
     values = (*bank.arguments(), np.zeros((4, 70), np.float32))
