@@ -11,10 +11,11 @@ from repack.formats.geometry import Dims
 from repack.formats.layouts import LAYOUTS
 from repack.kernels import discovery
 from repack.kernels.matrix import parts_of
-from repack.kernels.opencl import catalogue
+from repack.kernels.opencl import catalogue, few_tokens
 from repack.kernels.opencl.few_tokens import UNIT_WARPS, Division
 from repack.kernels.spec import Arithmetic, Operands
 from repack.kernels.suite import POISON
+from repack.verification.on_device.overruns import GuardedScratch
 from support.containers import container_of
 from support.devices import Fault, verify_briefly, verify_on
 from support.faults import Edit
@@ -104,6 +105,34 @@ def test_every_division_fits_the_kernel_and_verify_meets_it_on_an_excerpt(produc
         assert teams < 16 or team_warps == 1  # the others need a barrier each, of 15
     excerpt = mock.Mock(layout=layout, dims=dims._replace(rows=128))
     assert divisions and set(divisions) <= {each.division for each in product.other_launches(None, excerpt)}
+
+
+@pytest.mark.parametrize(
+    ("product", "layout"),
+    [(ONE, "trans4.q4_0"), (FOUR, "moe.q8_0"), *(rarely(each, "trans4.q4_0") for each in catalogue.FEW_TOKENS[1:])],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_the_boxes_hold_the_largest_launch_that_splits_k(product, layout, monkeypatch):
+    """Verify's excerpts use only the first few, so here the limit is lowered to one that a small launch reaches."""
+    suite = discovery.suite_for(emulating())
+    family, kind = layout.split(".")
+    rows = few_tokens.MOST_GROUP_ROWS
+    matrix = repack.Device(suite).load(repack.random_tensor(kind, (rows, 512), layout=family))
+    division = Division(team_warps=rows // product.warp_rows(LAYOUTS[layout]), teams=1, splits=2)
+    monkeypatch.setattr(few_tokens, "_MOST_SPLIT_WARPS", division.team_warps * division.splits)
+    guarded = GuardedScratch(suite.driver)
+
+    def guarded_counters(purpose, nbytes):
+        buffer = guarded(purpose, nbytes)
+        suite.fill(buffer, nbytes // 4, 0)
+        return buffer
+
+    monkeypatch.setattr(suite, "counters", guarded_counters)
+    x = suite.put("x", activations(product.tile_tokens, 512).astype(np.float32))
+    y = suite.results("y", product.tile_tokens * rows)
+    operands = Operands(x, None, y, product.tile_tokens, picks=1, y_stride=rows)
+    dataclasses.replace(product, division=division).enqueue(suite, parts_of(matrix), operands)
+    assert not guarded.was_overrun()
 
 
 @pytest.mark.parametrize("largest_buffer", [1 << 30, 1 << 14], ids=["whole", "in parts"])
