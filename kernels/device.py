@@ -140,6 +140,8 @@ class Interop(Protocol):
 
     def to_device(self, data: NDArray[Any]) -> Any: ...
 
+    def to_host(self, array: Any) -> NDArray[Any]: ...
+
 
 class Driver(ABC):
     """An in-order queue on one device. Failures of the driver are raised as DriverError.

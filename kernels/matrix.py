@@ -101,7 +101,7 @@ class DeviceMatrix:
     def _call_on_device(self, x: Any, ids: Any, kernel: str | None, ids_stay: bool) -> tuple[Call, tuple[int, ...]]:
         """Also return the shape of its result."""
         if x.dtype != _F32 or not x.flags.c_contiguous:
-            raise UsageError(f"a device array must be contiguous float32, and this is {x.dtype} or strided")
+            raise UsageError(f"a device array must be contiguous float32, and this is a {_described(x)}")
         routed = ids is not None
         positions, picks, shape = self._count(x.shape, ids)
         product = _default_for_launch(self, positions, routed) if kernel is None else self._named(kernel, routed)
@@ -155,8 +155,10 @@ class DeviceMatrix:
         return bool(self._suite.driver.interop(experts)) and experts.dtype in _ID_TYPES and experts.flags.c_contiguous
 
     def _checked_ids(self, experts: Any) -> Array:
-        if self._suite.driver.interop(experts):
-            experts = experts.get()
+        if interop := self._suite.driver.interop(experts):
+            if not experts.flags.forc:
+                raise UsageError(f"expert ids on the device must be contiguous, and these are a {_described(experts)}")
+            experts = interop.to_host(experts)
         return checked_indices(experts, self._dims.experts, "expert ids").astype(np.uint32, order="C")
 
     def _count(self, shape: tuple[int, ...], ids: Any) -> tuple[int, int, tuple[int, ...]]:
@@ -285,11 +287,19 @@ def _can_hold(out: Any, shape: tuple[int, ...]) -> bool:
     return bool(out.shape == shape and out.dtype == _F32 and out.flags.c_contiguous)
 
 
+def _described(array: Any) -> str:
+    """Name all that can be wrong with an operand, which may be anything."""
+    words, flags = f"{type(array).__module__}.{type(array).__name__}", getattr(array, "flags", None)
+    if hasattr(array, "dtype") and hasattr(array, "shape"):
+        words += f" of {array.dtype} {list(array.shape)}"
+    if not getattr(flags, "c_contiguous", True):
+        return f"{words} that is strided"
+    return words if getattr(flags, "writeable", True) else f"{words} that is read-only"
+
+
 def _wrong_out(out: Any, kind: str, shape: tuple[int, ...]) -> UsageError:
-    given = f"{type(out).__module__}.{type(out).__name__}"
-    if hasattr(out, "dtype") and hasattr(out, "shape"):
-        given += f" of {out.dtype} {list(out.shape)}"
-    return UsageError(f"out must be {kind} array of contiguous float32 {list(shape)} for this x; it is a {given}")
+    wanted = f"{kind} array of contiguous float32 {list(shape)}"
+    return UsageError(f"out must be {wanted} for this x; it is a {_described(out)}")
 
 
 def _floats(x: Any) -> Array:

@@ -1,11 +1,11 @@
-"""pyopencl's arrays as the operands of a product. Nothing here waits for the device."""
+"""pyopencl's arrays as the operands of a product. Only `to_host` waits for the device."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -43,10 +43,10 @@ class Arrays:
             transfers = list(filter(_waits_if_dropped, events))
         else:
             transfers = []
-        if out.offset or memory == x.base_data:
+        if out.offset or _overlap(memory, source.handle) or (ids is not None and _overlap(memory, ids.handle)):
             y = spare("y", out.nbytes)
             enqueue(source, ids, y, False)
-            event = cl.enqueue_copy(self._queue, memory, y.handle, byte_count=out.nbytes, dst_offset=out.offset)
+            event = self._copy(memory, y.handle, byte_count=out.nbytes, dst_offset=out.offset)
         else:
             event = enqueue(source, ids, Buffer(memory, out.nbytes), True) or cl.enqueue_marker(self._queue)
         # The new event follows the old ones. `add_event` would keep those, and wait for them once it has a dozen.
@@ -59,8 +59,13 @@ class Arrays:
         if not array.offset:
             return Buffer(array.base_data, array.nbytes)
         copy = spare(purpose, array.nbytes)  # a slice may not be aligned
-        cl.enqueue_copy(self._queue, copy.handle, array.base_data, byte_count=array.nbytes, src_offset=array.offset)
+        self._copy(copy.handle, array.base_data, byte_count=array.nbytes, src_offset=array.offset)
         return copy
+
+    def _copy(self, target: Any, source: Any, **where: int) -> Any:
+        """Queue a copy, and return its event. OpenCL copies shared virtual memory to or from a buffer only as one."""
+        buffers = (each.as_buffer(self._queue.context) if _is_svm(each) else each for each in (target, source))
+        return cl.enqueue_copy(self._queue, *buffers, **where)
 
     def _wait_for(self, array: Any) -> None:
         """The queue runs in order, so only the work of others needs a barrier.
@@ -79,7 +84,7 @@ class Arrays:
     def whole_buffers(self, arrays: Sequence[Any]) -> list[Buffer]:
         if any(array.offset or not array.size for array in arrays):
             raise UsageError("a prepared product takes no empty array, and no slice that starts inside its buffer")
-        if any(first.base_data == second.base_data for first, second in itertools.combinations(arrays, 2)):
+        if any(_overlap(first.base_data, second.base_data) for first, second in itertools.combinations(arrays, 2)):
             raise UsageError("the arrays of a prepared product must each have a buffer of their own")
         return [Buffer(array.base_data, array.nbytes) for array in arrays]
 
@@ -88,6 +93,39 @@ class Arrays:
 
     def to_device(self, data: Array) -> Any:
         return self._module.to_device(self._queue, data)
+
+    def to_host(self, array: Any) -> Array:
+        data: Array = array.get(self._queue)
+        return data
+
+
+class _Extent(NamedTuple):
+    """Where a buffer lies. A sub-buffer lies in its parent, and shared virtual memory in the address space."""
+
+    owner: int | None
+    start: int
+    end: int
+
+
+def _is_svm(memory: Any) -> bool:
+    return hasattr(memory, "svm_ptr")
+
+
+def _noted_extent(memory: Any) -> _Extent:
+    """Ask the driver, which takes too long for every call, and keep the answer with the buffer."""
+    if _is_svm(memory):
+        owner, start = None, memory.svm_ptr
+    else:
+        owner, start = (memory.associated_memobject or memory).int_ptr, memory.offset
+    extent = memory._repack_extent = _Extent(owner, start, start + memory.size)
+    return extent
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    """Tell whether two buffers share memory. A kernel may then not write any part of one while it reads the other."""
+    one = getattr(first, "_repack_extent", None) or _noted_extent(first)
+    other = getattr(second, "_repack_extent", None) or _noted_extent(second)
+    return one.owner == other.owner and one.start < other.end and other.start < one.end
 
 
 def _without_memory(queue: Any, shape: tuple[int, ...]) -> Any:

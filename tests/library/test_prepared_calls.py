@@ -12,6 +12,7 @@ from repack.kernels import matrix as matrix_module
 from repack.kernels.suite import Suite
 from support.containers import container_of
 from support.products import activations, routed_product
+from support.requirements import require
 from support.tensors import decoded, relative_error
 
 SQUARE, BANK = (96, 96), (3, 70, 96)
@@ -79,13 +80,71 @@ def test_out_on_the_device(loaded, cl):
     assert np.array_equal(larger.get(), np.pad(expected, ((1, 2), (0, 0))))
 
 
-def test_out_may_be_x(cl, device_for):
-    """With more work-groups than run at once, the later ones would read the results of the first."""
+@pytest.fixture
+def large(device_for):
+    """The queue and a matrix. It has more work-groups than run at once, so later ones could read the first results."""
     driver = device_for("opencl")
-    matrix = repack.Device(discovery.suite_for(driver)).load(repack.random_tensor("q8_0", (2048, 2048), layout="moe"))
+    tensor = repack.random_tensor("q8_0", (2048, 2048), layout="moe")
+    return driver.queue, repack.Device(discovery.suite_for(driver)).load(tensor)
+
+
+def in_sub_buffer(cl, array, first, count):
+    memory = array.data.get_sub_region(4 * first, 4 * count)
+    return cl.array.Array(array.queue, count, np.float32, data=memory)
+
+
+def test_out_may_be_x(large, cl):
+    queue, matrix = large
     x = activations(2048)
-    on_device = cl.array.to_device(driver.queue, x)
+    on_device = cl.array.to_device(queue, x)
     assert np.array_equal(matrix.multiply(on_device, out=on_device).get(), matrix.multiply(x))
+
+
+@pytest.mark.parametrize(("x_first", "out_first"), [(None, 0), (0, None), (1024, 0), (0, 1024), (0, 2048), (2048, 0)])
+def test_x_and_out_may_lie_in_sub_buffers_of_one_buffer(large, cl, x_first, out_first):
+    queue, matrix = large
+    values = activations(4096)
+    whole = cl.array.to_device(queue, values)
+    x, out = (whole[:2048] if at is None else in_sub_buffer(cl, whole, at, 2048) for at in (x_first, out_first))
+    expected = matrix.multiply(values[x_first:][:2048])
+    assert np.array_equal(matrix.multiply(x, out=out).get(), expected)
+    if 2048 in (x_first, out_first):
+        matrix.prepare(x, out=out)
+    else:
+        with pytest.raises(repack.UsageError, match="a buffer of their own"):
+            matrix.prepare(x, out=out)
+
+
+def test_the_ids_may_lie_in_out(loaded, cl):
+    queue, _, bank, _ = loaded
+    x, ids = activations(2, 96), np.int32([[0, 2], [1, 0]])
+    out = cl.array.zeros(queue, (4, 70), np.float32)
+    ids_in_out = out[0, :4].view(np.int32).reshape(2, 2)
+    ids_in_out.set(ids)
+    y = bank.multiply(cl.array.to_device(queue, x), ids_in_out, out=out)
+    assert np.array_equal(y.get(), bank.multiply(x, ids))
+
+
+def test_shared_virtual_memory_may_be_sliced_and_overwritten(large, cl):
+    queue, matrix = large
+    require(queue.device.platform.name == "Portable Computing Language", "PoCL, which has shared virtual memory")
+    x = activations(3, 2048)
+    expected = [matrix.multiply(row) for row in x]
+    rows = cl.array.to_device(queue, x, allocator=cl.tools.SVMAllocator(queue.context, queue=queue))
+    assert np.array_equal(matrix.multiply(rows[1]).get(), expected[1])
+    matrix.multiply(rows[0], out=rows[0])
+    matrix.multiply(rows[2], out=rows[1])
+    assert np.array_equal(rows.get(), [expected[0], expected[2], x[2]])
+
+
+def test_ids_on_the_device_that_the_host_checks(loaded, cl):
+    queue, _, bank, _ = loaded
+    x, ids = activations(2, 96), np.int64([[0, 2, 1], [1, 0, 2]])
+    on_device = cl.array.to_device(queue, ids)
+    assert np.array_equal(bank.multiply(x, on_device.with_queue(None)), bank.multiply(x, ids))
+    for each_x in x, cl.array.to_device(queue, x):
+        with pytest.raises(repack.UsageError, match="ids on the device must be contiguous"):
+            bank.multiply(each_x, on_device[:, :2])
 
 
 def test_a_wrong_out_is_refused(loaded, cl):
@@ -101,6 +160,21 @@ def test_a_wrong_out_is_refused(loaded, cl):
     for out in *(cl.array.to_device(queue, wrong) for wrong in misshapen), right:
         with pytest.raises(repack.UsageError, match=r"pyopencl array of contiguous float32 \[2, 96\]"):
             matrix.multiply(cl.array.to_device(queue, x), out=out)
+
+
+def test_a_refusal_names_what_is_wrong_with_an_array(loaded, cl):
+    queue, matrix, _, _ = loaded
+    x = activations(2, 96)
+    on_device, strided = cl.array.to_device(queue, x), cl.array.zeros(queue, (4, 96), np.float32)[::2]
+    for each_x, out, ending in [
+        (x, np.asfortranarray(x), "that is strided"),
+        (x, np.frombuffer(x.tobytes(), np.float32).reshape(2, 96), "that is read-only"),
+        (on_device, strided, "that is strided"),
+        (strided, None, "that is strided"),
+        (on_device.view(np.int32), None, r"of int32 \[2, 96\]"),
+    ]:
+        with pytest.raises(repack.UsageError, match=ending + "$"):
+            matrix.multiply(each_x, out=out)
 
 
 def test_out_is_written_after_the_work_of_another_queue(loaded, cl):
