@@ -77,7 +77,7 @@ class IntegerWork(NamedTuple):
     groups: int
     items: int  # of a group, as are all down to `trips`
     rows: int
-    tokens: int
+    tokens: float
     blocks: int
     trips: float
     weight_bytes: float

@@ -75,9 +75,10 @@ def _wanted_items(suite: Suite, kernel: Kernel) -> int:
     return kernel.items if on_cpu or "dot_ptx" in suite.features else _PHONE_ITEMS
 
 
-def _multiplied_slots(suite: Suite, filled: float, together: int) -> int:
+def _multiplied_slots(suite: Suite, filled: float, together: int) -> float:
     """Count a tile's slots that cost time. A GPU multiplies so many together, empty or not, and a CPU each alone."""
-    together = 1 if suite.driver.info.type == "cpu" else together
+    if suite.driver.info.type == "cpu":
+        return filled
     return ceil_div(round(filled) or 1, together) * together
 
 
@@ -89,7 +90,7 @@ def _integer_work(
     groups: int,
     items: int,
     rows: int,
-    tokens: int,
+    tokens: float,
     blocks: int,
     trips: float,
 ) -> costs.IntegerWork:

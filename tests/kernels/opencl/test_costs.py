@@ -57,6 +57,12 @@ def test_the_kernel_follows_from_the_device_the_shape_and_the_batch(limits, shap
     assert kernel_name(last_launch(limits, shape, tokens).label) == kernel
 
 
+@pytest.mark.parametrize("shape", [(32, 512, 1024), (32, 1024, 512), (128, 768, 2048)], ids=str)
+def test_a_bank_on_a_cpu_never_returns_to_the_gemv_as_the_batch_grows(shape):
+    is_batched = [kernel_name(last_launch(CPU, shape, tokens).label) != "matvec" for tokens in range(1, 65)]
+    assert is_batched == sorted(is_batched)
+
+
 @pytest.mark.parametrize(("units", "rows", "is_split"), [(132, 1024, True), (2, 1024, False), (132, 151936, False)])
 def test_k_is_split_where_compute_units_would_be_idle(units, rows, is_split):
     launch = last_launch({**LARGE_GPU, "compute_units": units}, (1, rows, 4096), 64, allowed={"matmul_bf16_128x64"})
