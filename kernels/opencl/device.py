@@ -311,25 +311,36 @@ class OpenCLDriver(Driver):
         return self.arrays
 
     def elapsed(self, enqueue: Callable[[], object], few_launches: bool = False) -> float:
-        """A GPU runs a small kernel faster than Python, or even the driver, can launch it. So the launches wait behind
-        a gate until all are queued, and then behind some busywork while the driver passes them on."""
-        if self.info.type != "gpu":
-            return self.wall_seconds(enqueue)
-        ballast, seconds_a_fill = self._busywork
-        fills = 1 + int((_BUSY_SECONDS_FOR_FEW if few_launches else _BUSY_SECONDS) / seconds_a_fill)
+        """A small kernel runs faster than Python can launch it, so the launches are held back until all are queued.
+
+        A GPU even outruns its driver. There they also wait behind some busywork, while the driver passes them on.
+        """
+        if self.info.type == "gpu":
+            ballast, seconds_a_fill = self._busywork
+            fills = 1 + int((_BUSY_SECONDS_FOR_FEW if few_launches else _BUSY_SECONDS) / seconds_a_fill)
+            with self._held_back():
+                busy = [self._fill(ballast) for _ in range(fills)]
+                enqueue()
+            busy[-1].wait()
+            start = time.perf_counter()
+        else:
+            with self._held_back():
+                enqueue()
+                start = time.perf_counter()
+        self.finish()
+        return time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def _held_back(self) -> Iterator[None]:
+        """Let the queue run empty, and then run nothing until the block ends."""
         self.finish()
         gate = cl.UserEvent(self.context)
         cl.enqueue_barrier(self.queue, wait_for=[gate])
         try:
-            busy = [self._fill(ballast) for _ in range(fills)]
-            enqueue()
+            yield
         finally:
             gate.set_status(cl.command_execution_status.COMPLETE)
         self.queue.flush()
-        busy[-1].wait()
-        start = time.perf_counter()
-        self.finish()
-        return time.perf_counter() - start
 
     def _fill(self, buffer: Buffer) -> Any:
         return cl.enqueue_fill_buffer(self.queue, buffer.handle, np.uint32(0), 0, buffer.nbytes)
