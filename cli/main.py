@@ -344,7 +344,9 @@ def devices(as_json: bool, **arguments: Any) -> int:
 @click.argument("path", metavar="[FILE]", required=False)
 @click.option("--layout", "layouts", metavar="GLOB", multiple=True, help="Time only these layouts, such as 'moe.*'.")
 @click.option("--shape", "shapes", metavar="[Ex]MxK", multiple=True, callback=_shapes, help="Time this shape.")
-@click.option("--tokens", metavar="N,...", multiple=True, callback=_numbers, help="Time these batch sizes [1,16,512].")
+@click.option(
+    "--tokens", metavar="N,...", multiple=True, callback=_numbers, help="Time these batches [1,16,512; on a CPU 1,16]."
+)
 @_device
 @_runtime
 @click.option("--own-device", metavar="D", help="With --runtime, whose device --device then names: the one for repack.")
@@ -366,7 +368,7 @@ def bench(as_json: bool, **arguments: Any) -> int:
 @click.argument("path", metavar="FILE")
 @click.option("-o", "--output", "folder", metavar="DIR", required=True, help="The folder to write to.")
 @click.option("--launches", is_flag=True, help="Also write all that the library would launch on the device, and how.")
-@click.option("--tokens", type=int, default=512, metavar="N", help="The largest batch that launches.json covers [512].")
+@click.option("--tokens", type=int, metavar="N", help="The largest batch that launches.json covers [512].")
 @_device
 @_portable
 @_tune
@@ -375,7 +377,7 @@ def bench(as_json: bool, **arguments: Any) -> int:
 def kernels(as_json: bool, **arguments: Any) -> int:
     """Write the OpenCL sources that a container needs.
 
-    --device, --via, --portable and --tune each imply --launches.
+    --tokens, --device, --via, --portable and --tune each imply --launches.
     """
     files = repack.export_kernels(**arguments)
     return console.show({"files": files}, map(str, files), as_json)

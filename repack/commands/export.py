@@ -15,6 +15,8 @@ from repack.storage.container import Container
 from repack.storage.drafts import Draft, check_destination, writing
 from repack.storage.files import StrPath
 
+_USUAL_TOKENS = 512
+
 
 def _with_includes(name: str, included: set[str]) -> str:
     """Return a file of the package `kernels`, with each of its own headers in place of the first line that names it."""
@@ -40,7 +42,7 @@ def export_kernels(
     *,
     force: bool = False,
     launches: bool = False,
-    tokens: int = 512,
+    tokens: int | None = None,
     device: int | str | None = None,
     via: str | None = None,
     portable: bool = False,
@@ -49,8 +51,9 @@ def export_kernels(
 ) -> tuple[Path, ...]:
     """Write the OpenCL sources that a container needs, each ready to compile, as `<kernel>[.<layout>].cl`.
 
-    With `launches`, also write every kernel that the library would choose on a device for up to `tokens` tokens, and
-    launches.json, which says how it would launch them. Any option that is about the device implies that.
+    With `launches`, also write every kernel that the library would choose on a device for up to `tokens` tokens, by
+    default 512, and launches.json, which says how it would launch them. `tokens`, or any option that is about the
+    device, implies that.
     """
     from repack.commands.launches import describe_launches
     from repack.kernels.opencl.programs import exported_programs
@@ -64,8 +67,8 @@ def export_kernels(
             f"{path}: has no OpenCL layout, so it needs no OpenCL kernel; " + command("inspect") + " shows why"
         )
     texts = exported_programs(for_opencl)
-    if launches or device is not None or via is not None or portable or tune:
-        texts |= describe_launches(Path(path), options, tokens, tune)
+    if launches or portable or tune or any(given is not None for given in (tokens, device, via)):
+        texts |= describe_launches(Path(path), options, _USUAL_TOKENS if tokens is None else tokens, tune)
     files = {Path(folder, name): text.encode() for name, text in texts.items()}
     with writing(folder):
         Path(folder).mkdir(parents=True, exist_ok=True)

@@ -65,10 +65,10 @@ def test_every_batch_is_launched_as_described(limits, tmp_path):
 
 
 @pytest.mark.usefixtures("unsupervised")
-def test_only_a_device_option_brings_the_launches(tmp_path):
+def test_an_option_that_is_about_the_launches_brings_them(tmp_path):
     path, _ = container_of(tmp_path, "moe.q8_0", (70, 352))
-    for folder, flags in ("plain", []), ("portable", ["--portable", "--tokens", "1"]):
+    for folder, flags in ("plain", []), ("portable", ["--portable"]), ("tokens", ["--tokens", "1"]):
         assert command("kernels", path, "-o", tmp_path / folder, *flags).code == 0
         assert (tmp_path / folder / "launches.json").exists() == bool(flags)
-    refused = command("kernels", path, "-o", tmp_path / "none", "--launches", "--tokens", "0")
+    refused = command("kernels", path, "-o", tmp_path / "none", "--tokens", "0")
     assert refused.code == 2 and "from 1 to 4096" in refused.err
