@@ -101,18 +101,20 @@ static size_t length(const Json *array) {
 
 static void open_device(const char *wanted) {
     cl_platform_id platforms[MOST_PLATFORMS];
-    cl_uint platform_count = 0;
+    cl_uint platform_count = 0, device_count = 0;
     clGetPlatformIDs(MOST_PLATFORMS, platforms, &platform_count);
     for (size_t p = 0; p < least(platform_count, MOST_PLATFORMS); p++) {
         cl_device_id devices[MOST_DEVICES];
         cl_uint count = 0;
         clGetDeviceIDs(platforms[p], CL_DEVICE_TYPE_ALL, MOST_DEVICES, devices, &count);
+        device_count += count;
         for (size_t d = 0; !device && d < least(count, MOST_DEVICES); d++) {
             char name[NAME_BYTES] = "";
             clGetDeviceInfo(devices[d], CL_DEVICE_NAME, sizeof name, name, NULL);
             if (strstr(name, wanted)) device = devices[d];  // some drivers pad the name with spaces
         }
     }
+    REQUIRE(device_count, "there is no OpenCL device; install a driver for the system, since repack's own is private");
     REQUIRE(device, "launches.json is for the device \"%s\", which is not here; export the kernels again", wanted);
     cl_int status;
     context = clCreateContext(NULL, 1, &device, NULL, NULL, &status);
@@ -198,10 +200,13 @@ static size_t evaluate(const Json *formula, const Call *call) {
 }
 
 static const Json *range_for(const Json *product, size_t tokens) {
+    size_t last = 0;
     EACH(range, field(product, "ranges")) {
-        if (tokens <= element(field(range, "tokens"), 1)->number) return range;
+        last = element(field(range, "tokens"), 1)->number;
+        if (tokens <= last) return range;
     }
-    fprintf(stderr, "error: launches.json does not go up to %zu tokens; give fewer at a time", tokens);
+    fprintf(stderr, "error: launches.json ends at N=%zu, and this is N=%zu; give fewer tokens at a time, or raise "
+            "`repack kernels --tokens`", last, tokens);
     fail();
 }
 
@@ -344,7 +349,9 @@ static void print_time(const Call *call, const Json *product, const rpk_tensor *
 static const Json *product_for(const Json *description, const rpk_tensor *tensor) {
     REQUIRE(number(description, "format") == 1, "launches.json has a newer format than this program reads");
     const Json *index = json_find(field(description, "tensors"), tensor->name);
-    REQUIRE(index, "launches.json has no product for %s, which may be raw", tensor->name);
+    REQUIRE(strcmp(tensor->layout, RPK_RAW) != 0, "%s is raw, so no kernel reads it", tensor->name);
+    REQUIRE(index, "launches.json is for another container, which has no product for %s; export the kernels again",
+            tensor->name);
     const Json *product = element(field(description, "products"), index->number);
     bool is_alike = strcmp(text(product, "layout"), tensor->layout) == 0;
     for (int axis = 0; axis < 3; axis++)
@@ -387,8 +394,9 @@ static cl_uint *read_ids(char **words, size_t count, size_t experts) {
 static size_t start_call(Call *call, const Json *description, const Json *product, const rpk_tensor *tensor,
                          char **experts, size_t id_count) {
     const size_t K = tensor->shape[0], M = tensor->shape[1], U = number(product, "experts_per_token");
+    REQUIRE(U || !id_count, "%s is no bank, so nothing may follow its name", tensor->name);
     cl_uint *ids = read_ids(experts, id_count, tensor->shape[2]);
-    REQUIRE(U ? id_count && id_count % U == 0 : !id_count, "name %zu experts for each token", U);
+    REQUIRE(!U || (id_count && id_count % U == 0), "name %zu experts for each token", U);
     size_t rows;
     float *x = read_rows(K, &rows);
     const size_t positions = U ? id_count : rows;

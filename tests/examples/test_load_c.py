@@ -29,8 +29,8 @@ def load_c(tmp_path_factory):
     sources = [ROOT / "examples" / "load.c", *c_library.SOURCES]
     subprocess.run(["cc", *c_library.STRICT, *c_library.INCLUDES, *sources, "-o", program, agent.loader()], check=True)
 
-    def run(path, *arguments, x=(), flags=()):
-        command = shlex.split(agent.command(program, *flags, path, path.parent / "kernels", *arguments))
+    def run(path, *arguments, x=(), flags=(), settings=()):
+        command = shlex.split(agent.command(*settings, program, *flags, path, path.parent / "kernels", *arguments))
         numbers = " ".join(f"{value:.9g}" for value in np.ravel(x))
         return subprocess.run(command, input=numbers, capture_output=True, text=True)
 
@@ -99,6 +99,16 @@ def test_a_tensor_in_parts_and_short_launches(family, kernel, is_strided, load_c
     assert_same_bits(load_c, path, "t", device, tokens=40, kernel=kernel)
 
 
+def test_a_raw_tensor_experts_for_a_matrix_and_a_missing_driver_are_named(load_c, tmp_path, device_for):
+    path = container(tmp_path, weights("t.weight", "q8_0", (70, 352)), weights("norm.weight", "f32", (352,)))
+    exported(path, Recording(device_for("opencl")), tokens=1)
+    x = np.ones(352)
+    assert "norm.weight is raw" in load_c(path, "norm.weight", x=x).stderr
+    assert "is no bank" in load_c(path, "t.weight", 0, x=x).stderr
+    no_drivers = [f"OCL_ICD_VENDORS={tmp_path}", f"PYOPENCL_HOME={tmp_path}"]
+    assert "no OpenCL device" in load_c(path, "t.weight", x=x, settings=no_drivers).stderr
+
+
 def test_wrong_input_is_refused(load_c, tmp_path, device_for):
     path = container(tmp_path, weights("t_exps.weight", "q8_0", (3, 70, 352)), layouts={"*": "moe"})
     description, x = exported(path, Recording(device_for("opencl")), tokens=1), np.ones(352)
@@ -114,10 +124,10 @@ def test_wrong_input_is_refused(load_c, tmp_path, device_for):
     assert_refused("name 2 experts", path, "t_exps.weight", 0)
     assert_refused("give 352 numbers", path, "t_exps.weight", 0, 1, x=x[1:])
     assert_refused("a row for each token", path, "t_exps.weight", 0, 1, x=[x] * 3)
-    assert_refused("up to 2 tokens", path, "t_exps.weight", 0, 1, 0, 1, x=[x] * 2)
+    assert_refused("ends at N=1, and this is N=2", path, "t_exps.weight", 0, 1, 0, 1, x=[x] * 2)
 
     other, _ = container_of(tmp_path, "moe.q8_0")
-    assert_refused("no product for t0", other, "t0")
+    assert_refused("another container, which has no product for t0", other, "t0")
     (product,) = description["products"]
     for text, words in [
         (json.dumps(description)[:-20], "malformed"),
