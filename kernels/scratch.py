@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Scratch:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._by_purpose: dict[str, Buffer] = {}
+        self._counters: dict[str, Buffer] = {}
         self.version = object()  # for as long as it stays the same object, no buffer has been replaced
 
     def _allocate(self, nbytes: int) -> Buffer:
@@ -39,9 +41,25 @@ class Scratch:
             self._by_purpose[purpose] = self._allocate(ceil_div(nbytes, 16) * 16)
         return self._by_purpose[purpose]
 
+    def counters(self, purpose: str, nbytes: int, clear: Callable[[Buffer], object]) -> Buffer:
+        """Return the one buffer for that purpose, which is cleared only when it is new."""
+        if purpose not in self._counters:
+            buffer = self._allocate(nbytes)
+            clear(buffer)
+            self._counters[purpose] = buffer
+        return self._counters[purpose]
+
+    def counters_are_zeros(self, purpose: str) -> bool:
+        """Wait for the queue, and tell whether the kernels have left those counters as they must, if there are any."""
+        buffer = self._counters.get(purpose)
+        return buffer is None or not self._driver.read(buffer, buffer.nbytes).any()
+
 
 class StandInScratch(Scratch):
     """Allocates nothing."""
 
     def __call__(self, purpose: str, nbytes: int) -> Buffer:
         return Buffer(StandIn(purpose, Role.SCRATCH), ceil_div(nbytes, 16) * 16)
+
+    def counters(self, purpose: str, nbytes: int, clear: Callable[[Buffer], object]) -> Buffer:
+        return Buffer(StandIn(purpose, Role.COUNTERS), nbytes)

@@ -16,7 +16,7 @@ from repack.formats.layouts import Layout
 from repack.kernels import launch_limits
 from repack.kernels.device import Buffer, BuildError, CompiledKernel, Driver, Program, complaint_in, driver_remedy
 from repack.kernels.forks import OwningProcess, abandon_in_forks
-from repack.kernels.scratch import Role, Scratch, StandIn, StandInScratch
+from repack.kernels.scratch import Scratch, StandInScratch
 from repack.kernels.spec import BLOCK, Argument, Kernel, LaunchGrid, Part, Product, Routing, Utilities, ceil_div
 from repack.kernels.steps import Step, Watch
 
@@ -66,7 +66,6 @@ class Suite(ABC):
         self._turn = threading.RLock()
         self.watch = watch
         self._compiled: dict[tuple[str, bool], CompiledKernel] = {}
-        self._counters: dict[str, Buffer] = {}
         self._recorded: list[Launch] | None = None
 
     def in_use(self) -> AbstractContextManager[object]:
@@ -208,18 +207,8 @@ class Suite(ABC):
 
     def counters(self, purpose: str, nbytes: int) -> Buffer:
         """Words that start as zeros. A kernel that counts in them leaves them so."""
-        if self._recorded is not None:
-            return Buffer(StandIn(purpose, Role.COUNTERS), nbytes)
-        if purpose not in self._counters:
-            buffer = self.driver.allocate(nbytes)
-            self.fill(buffer, nbytes // 4, 0)  # a write might wait for all that is queued
-            self._counters[purpose] = buffer
-        return self._counters[purpose]
-
-    def counters_are_zeros(self, purpose: str) -> bool:
-        """Wait for the queue, and tell whether the kernels have left those counters as they must, if there are any."""
-        buffer = self._counters.get(purpose)
-        return buffer is None or not self.driver.read(buffer, buffer.nbytes).any()
+        # A write of the zeros might wait for all that is queued.
+        return self.scratch.counters(purpose, nbytes, clear=lambda buffer: self.fill(buffer, nbytes // 4, 0))
 
     def results(self, purpose: str, floats: int) -> Buffer:
         """Scratch for a kernel to write."""

@@ -21,7 +21,7 @@ _SMALLEST_TILE = 8  # tokens
 
 class Case(NamedTuple):
     probes: Array  # for each row of x, the index of its probe
-    factors: Array  # f32, for each row of x
+    factors: Array  # f32, for each row of x; NaN for a token that is there only to disturb the others
     ids: Array | None  # the experts that the tokens pick, [N, U]; x has N rows or N·U. None for a plain product
 
     @property

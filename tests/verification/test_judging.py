@@ -34,6 +34,16 @@ def test_any_one_result_that_is_just_outside_its_bound_is_found(at_once, case, m
             assert wrong[:3] == (position, case.experts[position], row) if is_wrong else wrong is None
 
 
+def test_only_the_token_whose_factor_is_nan_goes_unjudged():
+    factors = CASES[0].factors.copy()
+    factors[1] = np.nan
+    case = CASES[0]._replace(factors=factors)
+    for position in range(case.positions):
+        results = right_results(case)
+        results[position, 0] = np.nan
+        assert (judging.first_wrong(ANSWERS, case, results) is None) == (position // case.picks == 1)
+
+
 def test_joined_cases_have_the_results_of_each():
     parts = [CASES[0].first(2), CASES[1].first(3)]
     assert np.array_equal(right_results(joined_cases(parts)), np.concatenate([right_results(part) for part in parts]))

@@ -21,7 +21,12 @@ from repack.kernels.scratch import Scratch
 from repack.kernels.spec import BLOCK, Product, ceil_div
 from repack.verification.findings import ProofResult
 from repack.verification.on_device.generated import Generated, Subject
-from repack.verification.on_device.launches import check_as_a_part, check_end_of_dequantize, check_short_launches
+from repack.verification.on_device.launches import (
+    check_as_a_part,
+    check_end_of_dequantize,
+    check_short_launches,
+    check_unknown_ids,
+)
 from repack.verification.on_device.loaded import Checks, Loaded, altered, first_failure
 from repack.verification.on_device.queueing import Queued, check_queued
 from repack.verification.on_device.shapes import PROMPT, check_beside_spoiled_tokens, check_prompt, check_shape
@@ -68,6 +73,7 @@ def _check_matrix_with_ids(trials: Trials, product: Product) -> Checks:
     shared_rows, _ = with_ids.cases.like_a_model(trials.kinds.dense, tokens=5, picks=2)
     for case in with_ids.crowded(35), shared_rows:
         yield with_ids.check(product, case)
+    yield from check_unknown_ids(with_ids, product)
 
 
 def _check_used_again(trials: Trials, product: Product) -> Checks:
@@ -93,6 +99,8 @@ def _check_every_batch_size(trials: Trials, product: Product) -> Checks:
 def _check_small_batches(trials: Trials, product: Product) -> Checks:
     loaded = trials.loaded
     yield check_as_a_part(trials, product)
+    if loaded.is_bank:
+        yield from check_unknown_ids(trials, product)
     if loaded.is_brief:
         return
     yield trials.check(product, trials.ordinary_cases.through_every_expert(trials.kinds.uneven))

@@ -12,12 +12,13 @@ from repack.kernels import launch_limits
 from repack.kernels.spec import BLOCK, Kernel, Operands, Part, Product
 from repack.kernels.suite import POISON
 from repack.verification.cases import Case
-from repack.verification.on_device.loaded import Loaded, altered
+from repack.verification.on_device.loaded import Checks, Loaded, altered
 from repack.verification.on_device.stages import check_router
 from repack.verification.on_device.trials import Trials
 from repack.verification.reports import Failure
 
-_EXPERTS_BEFORE, _ROWS_BEFORE, _ROWS_AFTER = 2, 3, 2
+_EXPERTS_BEFORE, _EXPERTS_AFTER = 5, 1  # more come before than a generated bank has
+_ROWS_BEFORE, _ROWS_AFTER = 3, 2
 _LARGEST_ID = 0xFFFFFFFF  # as which a kernel sees -1
 
 
@@ -25,28 +26,29 @@ def writes_outside(kernel: Kernel, loaded: Loaded) -> Failure:
     return Failure("kernels", "the kernel writes outside its results", kernel.label(loaded.layout))
 
 
-def _shifted(part: Part) -> Part:
+def _shifted(part: Part, experts_before: int) -> Part:
     experts, rows = part.region
     region = Region(
-        range(experts.start + _EXPERTS_BEFORE, experts.stop + _EXPERTS_BEFORE),
+        range(experts.start + experts_before, experts.stop + experts_before),
         range(rows.start + _ROWS_BEFORE, rows.stop + _ROWS_BEFORE),
     )
     return dataclasses.replace(part, region=region)
 
 
 class _AsAPart:
-    """With `marks`, the product is told that the bank ends with these parts, as it is for ids that no host checks."""
+    """With `marks`, the product is told how many experts the whole tensor has, as it is for ids that no host checks."""
 
     def __init__(self, loaded: Loaded, product: Product, case: Case, marks: bool = False) -> None:
         self.loaded, self.product, self.case = loaded, product, case
-        self.parts = [_shifted(part) for part in loaded.parts]
-        end = _EXPERTS_BEFORE + loaded.dims.experts
-        strangers = [_EXPERTS_BEFORE - 1, end]  # just before and just after its experts
+        before, after = (_EXPERTS_BEFORE, _EXPERTS_AFTER) if loaded.is_bank else (0, 0)
+        self.parts = [_shifted(part, before) for part in loaded.parts]
+        end = before + loaded.dims.experts
+        strangers = [before - 1, end]  # just before and just after its experts
         if marks:
-            strangers.append(_LARGEST_ID)
-        self.ids = np.concatenate([case.experts + _EXPERTS_BEFORE, strangers]).astype(np.uint32)
-        self._all_experts = end if marks else 0
-        self._to_mark = (self.ids >= end) & marks
+            strangers += [end + after, _LARGEST_ID]
+        self.ids = np.concatenate([case.experts + before, strangers]).astype(np.uint32)
+        self._all_experts = end + after if marks else 0
+        self._to_mark = (self.ids >= self._all_experts) & marks
         self.wrote_outside = self.left_unmarked = False
 
     def multiply(self, x: Array) -> Array:
@@ -54,7 +56,7 @@ class _AsAPart:
         stride, with_strangers = _ROWS_BEFORE + height + _ROWS_AFTER, len(self.ids)
         y = suite.results("y", with_strangers * stride)
         x_buffer = suite.put("x", np.resize(x, (with_strangers, x.shape[1])))
-        operands = Operands(x=x_buffer, ids=None, y=y, positions=positions, picks=1, y_stride=stride)
+        operands = Operands(x=x_buffer, ids=None, y=y, positions=positions, picks=self.case.picks, y_stride=stride)
         if self.case.ids is not None:
             ids = suite.put("ids", self.ids)
             operands = operands._replace(ids=ids, positions=with_strangers, all_experts=self._all_experts)
@@ -86,11 +88,18 @@ def check_as_a_part(trials: Trials, product: Product) -> Failure | None:
     as_a_part = _AsAPart(loaded, product, case)
     if case.ids is not None and (failure := check_router(loaded.suite, as_a_part.parts, as_a_part.ids, product)):
         return failure
-    if failure := as_a_part.check(trials):
-        return failure
-    if case.ids is not None and product.marks_unknown_ids:
-        return _AsAPart(loaded, product, case, marks=True).check(trials)
-    return None
+    return as_a_part.check(trials)
+
+
+def check_unknown_ids(trials: Trials, product: Product) -> Checks:
+    """A product that marks them with NaN must mark no others, in any shape of launch. `trials` must give it ids."""
+    if not product.marks_unknown_ids:
+        return
+    loaded = trials.loaded
+    case = next(trials.cases.like_a_model(trials.kinds.dense, tokens=2, picks=2))
+    other_launches = [] if loaded.is_brief else product.other_launches(loaded.suite, loaded.parts[0])
+    for held in product, *other_launches:
+        yield _AsAPart(loaded, held, case, marks=True).check(trials)
 
 
 def check_short_launches(trials: Trials, product: Product) -> Failure | None:

@@ -9,6 +9,7 @@ import numpy as np
 from repack.formats.arrays import Array
 from repack.kernels.matrix import default_of
 from repack.kernels.spec import Arithmetic, Product, ceil_div
+from repack.verification.cases import Case
 from repack.verification.on_device.large import check_far_corner, check_within_budget
 from repack.verification.on_device.loaded import Checks, altered, most_work
 from repack.verification.on_device.overruns import GuardedScratch
@@ -20,6 +21,8 @@ from repack.verification.reports import Failure
 PROMPT = 601  # positions
 _PROMPT_PICKS = 3
 _MOST_NUMBERS_OF_A_PROMPT = 1 << 23  # activations or results
+# Factors for tokens that take the four quarters in turn, twice. Each quarter stays sound once.
+_ODD_TOKENS = np.array([1, np.nan, 1, 1, np.nan, 1, 0, 0], np.float32)
 
 
 def check_beside_spoiled_tokens(trials: Trials, product: Product) -> Failure | None:
@@ -55,19 +58,30 @@ def _prompt_if_affordable(whole: Trials, product: Product) -> Checks:
         yield from check_prompt(whole, product, positions)
 
 
+def _with_zeros_and_nan(excerpt: Trials) -> Case:
+    """Make a case of the quarters, whose bound is tight in a long row, among tokens of zeros and of NaN.
+
+    Sums that meet in pairs must not take either for a mark, nor let a NaN spread to its neighbour.
+    """
+    case = excerpt.ordinary_cases.crowded(excerpt.kinds.quarters, len(_ODD_TOKENS), excerpt.live_experts[-1])
+    return case._replace(factors=case.factors * _ODD_TOKENS)
+
+
 def _check_every_launch(excerpt: Trials, product: Product) -> Failure | None:
     """Check each way to launch the product. Batches and devices choose among too many to meet all by chance."""
     cases = [excerpt.crowded(product.tile_tokens + 1, turn) for turn in range(2)]
     loaded, guarded = excerpt.loaded, GuardedScratch(excerpt.loaded.suite.driver)
-    launches = product.other_launches(loaded.suite, loaded.parts[0]) or [product]
+    launches, odd_case = product.other_launches(loaded.suite, loaded.parts[0]), _with_zeros_and_nan(excerpt)
+    queue = [Queued.of(held, cases[index % 2]) for index, held in enumerate(launches or [product])]
+    queue += [Queued.of(held, odd_case) for held in launches]
     with altered(loaded.suite, scratch=guarded):
-        failure = check_queued(excerpt, [Queued.of(held, cases[index % 2]) for index, held in enumerate(launches)])
+        failure = check_queued(excerpt, queue)
     if failure:
         return failure
     label = product.label(loaded.layout)
     if guarded.was_overrun():
         return Failure("kernels", "the kernel, or one before it, writes past the end of a buffer", label)
-    if not loaded.suite.counters_are_zeros(label):
+    if not (guarded.counters_are_zeros(label) and loaded.suite.scratch.counters_are_zeros(label)):
         return Failure("kernels", "the kernel does not leave zeros in a buffer where its next launch needs them", label)
     return None
 

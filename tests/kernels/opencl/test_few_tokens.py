@@ -10,22 +10,24 @@ import repack
 from repack.formats.geometry import Dims
 from repack.formats.layouts import LAYOUTS
 from repack.kernels import discovery
+from repack.kernels.device import Buffer
 from repack.kernels.matrix import parts_of
 from repack.kernels.opencl import catalogue, few_tokens
 from repack.kernels.opencl.few_tokens import UNIT_WARPS, Division
 from repack.kernels.spec import Arithmetic, Operands
-from repack.kernels.suite import POISON
+from repack.kernels.suite import POISON, Suite
 from repack.verification.on_device.overruns import GuardedScratch
 from support.containers import container_of
 from support.devices import Fault, verify_briefly, verify_on
 from support.faults import Edit
+from support.gguf_files import write_gguf
 from support.products import activations, load, q8_1_values, routed_product
 from support.tensor_cores import emulating
-from support.tensors import decoded, relative_error
+from support.tensors import decoded, like_a_model, relative_error
 from support.thoroughness import rarely, thorough, usually
 
 EVERY_LAYOUT = [layout.id for layout in LAYOUTS.values() if layout.api == "opencl" and not layout.rounds_scales]
-ONE, TWO, FOUR = catalogue.FEW_TOKENS[:3]
+ONE, TWO, FOUR, EIGHT = catalogue.FEW_TOKENS[:4]
 
 
 def multiply(device, tensor, product, division, x):
@@ -120,14 +122,7 @@ def test_the_boxes_hold_the_largest_launch_that_splits_k(product, layout, monkey
     matrix = repack.Device(suite).load(repack.random_tensor(kind, (rows, 512), layout=family))
     division = Division(team_warps=rows // product.warp_rows(LAYOUTS[layout]), teams=1, splits=2)
     monkeypatch.setattr(few_tokens, "_MOST_SPLIT_WARPS", division.team_warps * division.splits)
-    guarded = GuardedScratch(suite.driver)
-
-    def guarded_counters(purpose, nbytes):
-        buffer = guarded(purpose, nbytes)
-        suite.fill(buffer, nbytes // 4, 0)
-        return buffer
-
-    monkeypatch.setattr(suite, "counters", guarded_counters)
+    guarded = suite.scratch = GuardedScratch(suite.driver)
     x = suite.put("x", activations(product.tile_tokens, 512).astype(np.float32))
     y = suite.results("y", product.tile_tokens * rows)
     operands = Operands(x, None, y, product.tile_tokens, picks=1, y_stride=rows)
@@ -144,12 +139,12 @@ def test_one_token_marks_an_unknown_id_without_a_launch_before_it(largest_buffer
     with mock.patch.object(device, "info", dataclasses.replace(device.info, max_buffer=largest_buffer)):
         bank = repack.Device(suite).load(tensor)
     assert (len(parts_of(bank)) > 1) == (largest_buffer < 1 << 30)
-    x, ids = activations(1, 256).astype(np.float32), np.array([[2, 3, 0, -1]], np.int32)
+    x, ids = activations(1, 256).astype(np.float32), np.array([[1, 3, 0, -1]], np.int32)
     x_there, ids_there, out = (cl_array.to_device(device.queue, each) for each in (x, ids, np.zeros((4, 70), "f4")))
     with mock.patch.object(suite, "fill", wraps=suite.fill) as fill:
         y = bank.multiply(x_there, ids_there, kernel=ONE.name, out=out).get()
     assert POISON not in [call.args[-1] for call in fill.call_args_list]
-    assert np.isnan(y[[1, 3]]).all() and np.array_equal(y[[0, 2]], bank.multiply(x, [[2, 0]], kernel=ONE.name))
+    assert np.isnan(y[[1, 3]]).all() and np.array_equal(y[[0, 2]], bank.multiply(x, [[1, 0]], kernel=ONE.name))
 
 
 def failure_of(fault, tmp_path, shape):
@@ -189,7 +184,13 @@ def test_verify_finds_a_box_that_is_not_emptied(tmp_path):
     """Only the next launch with as many splits would be wrong."""
     emptying = "(boxes + box)[i * WARP] = "
     fault = Edit(TWO.name, emptying + "0;", emptying + "round == 4 && split_boxes == 4 * WARP_PAIRS;")
-    assert "zero" in failure_of(fault, tmp_path, shape=(4, 1024)).message
+    failure_of(fault, tmp_path, shape=(4, 1024))
+
+
+@thorough
+def test_verify_finds_a_box_left_full_that_only_a_larger_launch_would_open(tmp_path):
+    fault = Fault(TWO.name, "zeros", "boxes[60000] = 1;")
+    assert "zero" in failure_of(fault, tmp_path, shape=(4, 256)).message
 
 
 @thorough
@@ -198,15 +199,73 @@ def test_verify_meets_a_fault_that_needs_a_size_of_team_and_a_number_of_splits(t
     failure_of(Fault(TWO.name, "zeros", statement), tmp_path, shape=(4, 256))
 
 
+@thorough
+@pytest.mark.parametrize(
+    ("kernel", "test"),
+    [
+        (ONE.name, "as_float(found[i].x) != 0.0f;"),
+        (TWO.name, "as_float(found[i].x) != 0.0f || as_float(found[i].y) != 0.0f;"),
+        (TWO.name, "found[i].x != 0 && !isnan(as_float(found[i].x));"),
+        (TWO.name, "found[i].x != 0 && !isnan(as_float(found[i].y));"),
+    ],
+    ids=["zero", "two zeros", "NaN first", "NaN second"],
+)
+def test_verify_sends_sums_that_are_zero_or_nan_through_every_division(kernel, test, tmp_path):
+    """The fault needs a division that this device would not choose."""
+    fault = Edit(kernel, "found[i].x != 0;", "split_boxes != 3 * WARP_PAIRS ? found[i].x != 0 : " + test)
+    failure_of(fault, tmp_path, shape=(4, 256))
+
+
+@thorough
+def test_the_wide_bound_of_bf16_hides_no_turn_that_one_division_drops(tmp_path):
+    turns = "turns = ceil_div(K / 32, TURN_BLOCKS)"
+    fault = Edit(EIGHT.name, turns, turns + " - (splits == 2)")
+    path = repack.convert(
+        write_gguf(tmp_path / "m.gguf", [like_a_model("t0", "q4_0", (16, 14336))]), layouts={"*": "trans4"}
+    ).output
+    assert not verify_on(emulating(fault), path, only=[EIGHT.name]).ok
+
+
+@thorough
+def test_verify_finds_boxes_that_are_too_small(tmp_path):
+    """The memory after them may happen to be zeros, and then every result is right."""
+    counters = Suite.counters
+    with mock.patch.object(Suite, "counters", lambda suite, purpose, nbytes: counters(suite, purpose, 512)):
+        path, _ = container_of(tmp_path, "trans4.q4_0", (4, 256))
+        device = emulating()
+        device.allocate = lambda nbytes: Buffer(device.upload(np.zeros(nbytes + (1 << 20), np.uint8)).handle, nbytes)
+        assert not verify_on(device, path, only=[TWO.name]).ok
+
+
+MARKED_ROW = "y[(Index)tile.index * y_stride + y_first + warp_row"
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("old", "new", "shape"),
+    [
+        (MARKED_ROW, MARKED_ROW.replace("tile.index", "(splits == 4 ? group.x % 4 : tile.index)"), (3, 4, 32)),
+        ("is_unknown && lane <", "is_unknown && get_local_id(0) <", (3, 4, 32)),
+        ("all_experts != 0 &&", "all_experts > 1 &&", (4, 32)),
+    ],
+    ids=["with splits", "in a later warp", "in a plain matrix"],
+)
+def test_verify_meets_unknown_ids_in_every_division_and_in_a_matrix(old, new, shape, tmp_path):
+    failure_of(Edit(ONE.name, old, new), tmp_path, shape)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
         ("ids[tile.index] >= all_experts;", "ids[tile.index] > all_experts;", "no row of NaN"),
         rarely("ids[tile.index] >= all_experts;", "(int)ids[tile.index] >= (int)all_experts;", "no row of NaN"),
+        rarely("ids[tile.index] >= all_experts;", "ids[tile.index] >= E;", "outside its results"),
+        rarely("ids[tile.index] >= all_experts;", "ids[tile.index] >= first_expert + E;", "outside its results"),
+        rarely(MARKED_ROW, MARKED_ROW.replace("tile.index", "(tile.index / picks)"), "the kernel gives"),
         rarely("warp_row + lane < M", "warp_row + lane <= M", "outside its results"),
         rarely("if (source.e >= E) return;", "if (source.e >= E - (all_experts != 0)) return;", "never writes"),
     ],
-    ids=["the first unknown id", "a negative id", "a row too many", "a known id"],
+    ids=["the first unknown", "negative", "an earlier part's", "a later part's", "picks", "a row too many", "known"],
 )
 def test_verify_meets_ids_that_no_host_has_checked(old, new, words, tmp_path):
     path, _ = container_of(tmp_path, "trans4.q4_0", (3, 4, 32))
