@@ -350,8 +350,8 @@ static const Json *product_for(const Json *description, const rpk_tensor *tensor
     REQUIRE(number(description, "format") == 1, "launches.json has a newer format than this program reads");
     const Json *index = json_find(field(description, "tensors"), tensor->name);
     REQUIRE(strcmp(tensor->layout, RPK_RAW) != 0, "%s is raw, so no kernel reads it", tensor->name);
-    REQUIRE(index, "launches.json is for another container, which has no product for %s; export the kernels again",
-            tensor->name);
+    REQUIRE(index, "launches.json has no product for %s, in %s; if it is another container's, export the kernels again",
+            tensor->name, tensor->layout);
     const Json *product = element(field(description, "products"), index->number);
     bool is_alike = strcmp(text(product, "layout"), tensor->layout) == 0;
     for (int axis = 0; axis < 3; axis++)

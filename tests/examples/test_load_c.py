@@ -127,7 +127,7 @@ def test_wrong_input_is_refused(load_c, tmp_path, device_for):
     assert_refused("ends at N=1, and this is N=2", path, "t_exps.weight", 0, 1, 0, 1, x=[x] * 2)
 
     other, _ = container_of(tmp_path, "moe.q8_0")
-    assert_refused("another container, which has no product for t0", other, "t0")
+    assert_refused("no product for t0, in moe.q8_0", other, "t0")
     (product,) = description["products"]
     for text, words in [
         (json.dumps(description)[:-20], "malformed"),
