@@ -43,6 +43,11 @@ class Case(NamedTuple):
         """The expert of each position."""
         return np.zeros(self.positions, np.int64) if self.ids is None else self.ids.reshape(-1)
 
+    @property
+    def is_sound(self) -> Array:
+        """Mark the results that count, as bool [positions, 1]: all but those of a token whose factor is NaN."""
+        return ~np.isnan(self.factors).repeat(self.picks)[:, None]
+
     def activations(self, rows_of: Callable[[Array], Array]) -> Array:
         """Return x. `rows_of` gives a new f32 array with the rows of some probes."""
         x = rows_of(self.probes)

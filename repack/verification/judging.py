@@ -37,7 +37,7 @@ class Wrong(NamedTuple):
 def first_wrong(answers: Answers, case: Case, results: Array, among: Array | None = None) -> Wrong | None:
     """Find the first of the results, [positions, M], that lies outside its bound, as NaN always does.
 
-    `among` may mark the only results that count. Those of a token whose factor is NaN never do.
+    `among` may mark the only results that count.
     """
     probes, factors, experts = case.probes.repeat(case.picks), case.factors.repeat(case.picks), case.experts
     underflow = answers.underflow(probes, np.abs(factors)).astype(np.float32) if answers.underflow else None
@@ -51,7 +51,6 @@ def first_wrong(answers: Answers, case: Case, results: Array, among: Array | Non
         if underflow is not None:
             bounds += underflow[some, None]
         is_right = np.abs(errors, out=errors) <= bounds
-        is_right[np.isnan(factors[some])] = True
         if among is not None:
             is_right |= ~among[some]
         if not is_right.all():

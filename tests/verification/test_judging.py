@@ -41,7 +41,8 @@ def test_only_the_token_whose_factor_is_nan_goes_unjudged():
     for position in range(case.positions):
         results = right_results(case)
         results[position, 0] = np.nan
-        assert (judging.first_wrong(ANSWERS, case, results) is None) == (position // case.picks == 1)
+        wrong = judging.first_wrong(ANSWERS, case, results, among=case.is_sound)
+        assert (wrong is None) == (position // case.picks == 1)
 
 
 def test_joined_cases_have_the_results_of_each():

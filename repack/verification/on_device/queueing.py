@@ -108,10 +108,11 @@ def _judge(trials: Trials, launcher: _Launcher, group: Sequence[Queued], y: Arra
     first_rows = _first_rows(group)
     guards = first_rows[1:] - 1
     answers = trials.table.answers(group[0].product.arithmetic)
-    if first_wrong(answers, joined_cases([queued.case for queued in group]), np.delete(y, guards, axis=0)):
+    joined = joined_cases([queued.case for queued in group])
+    if first_wrong(answers, joined, np.delete(y, guards, axis=0), among=joined.is_sound):
         for queued, first, guard in zip(group, first_rows, guards, strict=False):
             replay = functools.partial(launcher.replay, queued)
-            if failure := trials.judge(queued.product, queued.case, y[first:guard], replay):
+            if failure := trials.judge(queued.product, queued.case, y[first:guard], replay, among=queued.case.is_sound):
                 return failure
     if (y[guards].view(np.uint32) != POISON).any():
         return writes_outside(group[0].product, trials.loaded)
