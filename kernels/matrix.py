@@ -112,8 +112,9 @@ class DeviceMatrix:
             raise _wrong_out(out, "a pyopencl", shape)
 
     def _multiply_on_device(self, interop: Interop, x: Any, experts: Any, kernel: str | None, out: Any) -> Any:
-        """A small product takes less time than this, so a call like an earlier one is not checked again."""
+        """Queue the product. The checks outlast a small one, so a call like an earlier one is not checked again."""
         suite, form = self._suite, interop.form
+        # `kernel` is not checked yet, and may be unhashable.
         key = (form(x), form(experts), form(out), repr(kernel), suite.poisons_results, suite.cut_launch)
         if checked := self._checked.get(key):
             prepared, shape = checked

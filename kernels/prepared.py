@@ -75,7 +75,7 @@ class PreparedProduct:
         self._bound_scratch: object = None  # the version
 
     def enqueue(self, x: Buffer, ids: Buffer | None, y: Buffer, with_event: bool = False) -> Any:
-        """Return the event of the last launch if it is asked for and comes cheaply, and otherwise None."""
+        """Queue the launches. Return the event of the last if it is asked for and comes cheaply, and else None."""
         suite, operands = self._suite, (x, ids or x, y)  # without ids, no launch asks for them
         bound = self._bound or self._bind_on_second_call()
         if bound is None:
@@ -91,7 +91,7 @@ class PreparedProduct:
         return bound.enqueue(operands, with_event)
 
     def _bind_on_second_call(self) -> BoundLaunches | None:
-        """Launches that are cut into slices stay unbound. They run so long that the host's time does not matter."""
+        """Bind the launches, unless some are cut into slices. Those run too long for the host's time to matter."""
         if self._unbound_calls == 1 and all(_is_whole(launch) for launch, _, _ in self._launches):
             self._bound = self._suite.driver.bind(
                 [

@@ -13,6 +13,7 @@ import pyopencl as cl
 from repack.formats.arrays import Array
 from repack.formats.errors import UsageError
 from repack.kernels.device import Buffer, EnqueueProduct, SpareBuffer
+from repack.kernels.opencl.launches import is_svm
 
 _F32 = np.dtype(np.float32)
 
@@ -63,8 +64,8 @@ class Arrays:
         return copy
 
     def _copy(self, target: Any, source: Any, **where: int) -> Any:
-        """Queue a copy, and return its event. OpenCL copies shared virtual memory to or from a buffer only as one."""
-        buffers = (each.as_buffer(self._queue.context) if _is_svm(each) else each for each in (target, source))
+        """Queue a copy, and return its event. Shared virtual memory is wrapped in a buffer for that."""
+        buffers = (each.as_buffer(self._queue.context) if is_svm(each) else each for each in (target, source))
         return cl.enqueue_copy(self._queue, *buffers, **where)
 
     def _wait_for(self, array: Any) -> None:
@@ -107,13 +108,9 @@ class _Extent(NamedTuple):
     end: int
 
 
-def _is_svm(memory: Any) -> bool:
-    return hasattr(memory, "svm_ptr")
-
-
 def _noted_extent(memory: Any) -> _Extent:
-    """Ask the driver, which takes too long for every call, and keep the answer with the buffer."""
-    if _is_svm(memory):
+    """Find where a buffer lies, and note that on it, since asking the driver takes too long for every call."""
+    if is_svm(memory):
         owner, start = None, memory.svm_ptr
     else:
         owner, start = (memory.associated_memobject or memory).int_ptr, memory.offset

@@ -104,12 +104,11 @@ class _Operand:
 
     def set(self, buffer: Buffer) -> None:
         self.identity = None
-        try:
-            self._cell.value = buffer.handle.int_ptr
-        except AttributeError:  # shared virtual memory
+        if launches.is_svm(buffer.handle):
             for kernel, argument in self._arguments:
                 kernel.set(argument, buffer)
             return
+        self._cell.value = buffer.handle.int_ptr
         for setter in self._setters:
             if status := setter():
                 raise launches.failure("clSetKernelArg", status)
@@ -311,7 +310,7 @@ class OpenCLDriver(Driver):
         return self.arrays
 
     def elapsed(self, enqueue: Callable[[], object], few_launches: bool = False) -> float:
-        """A small kernel runs faster than Python can launch it, so the launches are held back until all are queued.
+        """Time the launches once all are queued, since a small kernel runs faster than Python can launch it.
 
         A GPU even outruns its driver. There they also wait behind some busywork, while the driver passes them on.
         """

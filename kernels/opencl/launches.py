@@ -42,6 +42,11 @@ def failure(function: str, status: int) -> Exception:
     return error
 
 
+def is_svm(memory: Any) -> bool:
+    """Tell whether pyopencl's memory is shared virtual memory, and not a buffer."""
+    return hasattr(memory, "svm_ptr")
+
+
 @functools.lru_cache(maxsize=1024)
 def _range(groups: tuple[int, int], items: int, first_group: tuple[int, int]) -> tuple[Any, Any, Any]:
     """OpenCL's global offset, global size and local size."""
@@ -72,10 +77,10 @@ class KernelObject:
     def set(self, argument: int, value: Buffer | int) -> None:
         if not isinstance(value, Buffer):
             status = self.setter(argument, _COUNT(value))()
-        elif hasattr(value.handle, "int_ptr"):
-            status = self.setter(argument, _POINTER(value.handle.int_ptr))()
-        else:
+        elif is_svm(value.handle):
             status = _BRIEF.clSetKernelArgSVMPointer(self._pointer, argument, _POINTER(value.handle.svm_ptr))
+        else:
+            status = self.setter(argument, _POINTER(value.handle.int_ptr))()
         if status:
             raise failure("clSetKernelArg", status)
 

@@ -36,7 +36,10 @@ def _shifted(part: Part, experts_before: int) -> Part:
 
 
 class _AsAPart:
-    """With `marks`, the product is told how many experts the whole tensor has, as it is for ids that no host checks."""
+    """Runs a case as on one part of a larger tensor.
+
+    With `marks`, the product is told how many experts the whole tensor has, as it is for ids that no host checks.
+    """
 
     def __init__(self, loaded: Loaded, product: Product, case: Case, marks: bool = False) -> None:
         self.loaded, self.product, self.case = loaded, product, case
@@ -92,7 +95,7 @@ def check_as_a_part(trials: Trials, product: Product) -> Failure | None:
 
 
 def check_unknown_ids(trials: Trials, product: Product) -> Checks:
-    """A product that marks them with NaN must mark no others, in any shape of launch. `trials` must give it ids."""
+    """Check that each shape of launch gives NaN for them alone, if the product marks them. `trials` must have ids."""
     if not product.marks_unknown_ids:
         return
     loaded = trials.loaded
